@@ -1,0 +1,1 @@
+"""A ZeRO-2 optimizer for PyTorch with seeding built in."""
