@@ -1,0 +1,107 @@
+"""Which implementation of the kernels runs on a device: native, Triton, or the plain-torch twins.
+
+All give the same bits. `ZERORNG_KERNELS=torch|scalar|avx2|avx512|neon` overrides the choice.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from zerorng import _messages
+
+_VARIABLE = "ZERORNG_KERNELS"
+_forced: str | None = None
+
+
+@functools.cache
+def extension() -> ModuleType | None:
+    """The compiled extension, whatever the choice of kernels; None if it was not built."""
+    try:
+        return importlib.import_module("zerorng._native")
+    except ImportError:
+        return None
+
+
+def choices() -> list[str]:
+    """The CPU kernels that can run here, fastest last."""
+    module = extension()
+    return ["torch", *(module.supported_isas() if module else [])]
+
+
+def _requested() -> str | None:
+    name = _forced or os.environ.get(_VARIABLE)
+    if name and name not in choices():
+        raise ValueError(f"{_VARIABLE}={name} cannot run here: unset it, or choose from {', '.join(choices())}.")
+    return name or None
+
+
+@functools.cache
+def native() -> ModuleType | None:
+    """The extension if CPU tensors are to use it, else None. The first call warns if it is missing."""
+    requested, module = _requested(), extension()
+    if requested == "torch":
+        return None
+    if module is None:
+        _messages.warn(
+            "zerorng's C++ kernels are not built, so slower plain-torch ones run, with the same results. "
+            "Install a C++17 compiler and reinstall zerorng."
+        )
+        return None
+    module.use_isa(requested or choices()[-1])
+    return module
+
+
+@functools.cache
+def triton_available() -> bool:
+    """Whether CUDA tensors are to use Triton. This imports it, so ask only once a CUDA tensor has arrived."""
+    if _requested() == "torch":
+        return False
+    try:
+        importlib.import_module("triton")
+    except ImportError:
+        _messages.warn("Triton is missing, so slower plain-torch kernels run on CUDA. Run `pip install triton`.")
+        return False
+    return True
+
+
+def native_available() -> bool:
+    """Whether CPU tensors use the extension. Never warns."""
+    return extension() is not None and _requested() != "torch"
+
+
+def describe(device: torch.device) -> str:
+    """Which kernels run on `device`, and why."""
+    kind, requested = torch.device(device).type, _requested()
+    if requested == "torch":
+        return f"plain torch (set by {_VARIABLE})"
+    if kind == "cuda":
+        return "Triton" if triton_available() else "plain torch (Triton is not installed)"
+    if kind != "cpu":
+        return f"plain torch (there are no kernels for {kind})"
+    if extension() is None:
+        return "plain torch (the C++ extension is not built)"
+    reason = f"set by {_VARIABLE}" if requested else "the best that this processor runs"
+    return f"native {requested or choices()[-1]} ({reason})"
+
+
+@contextlib.contextmanager
+def using(name: str) -> Iterator[None]:
+    """Act as if `ZERORNG_KERNELS=name`, for tests and benchmarks."""
+    global _forced
+    outer, _forced = _forced, name
+    try:
+        native.cache_clear()
+        triton_available.cache_clear()
+        native()
+        yield
+    finally:
+        _forced = outer
+        native.cache_clear()
+        triton_available.cache_clear()
