@@ -1,0 +1,129 @@
+"""Drawing from another stream."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from zerorng.rng import _generators
+from zerorng.rng._keys import derive, encode_labels
+from zerorng.rng._streams import Frame, stream_key
+from zerorng.rng._torch_internals import eager, in_backward
+from zerorng.rng._tracker import Level, Run, tracker
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class _Entry(NamedTuple):
+    outer: Frame
+    inner: Frame
+    outer_state: _generators.TorchState
+    labelled: bool
+    run: Run | None
+    depth: int
+    rekeyings: int
+
+
+class fork:
+    """Draw from the stream `name` in a `with` block or a decorated function, then put the outer stream back.
+
+    Each entry gives fresh numbers, counted for each stream. With `labels`, the numbers depend on the labels and not
+    on what came before, and so do those of the forks inside. Stock activation checkpointing replays both kinds.
+    Only torch's generators change, not Python's or NumPy's.
+    """
+
+    def __init__(self, name: str, *labels: Any) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f'fork takes a stream\'s name, as in rng.fork("tensor"), but got {name!r}.')
+        self._name, self._labels = name, labels
+        self._entries: list[_Entry] = []
+
+    def __enter__(self) -> None:
+        _enter(self._entries, self._name, self._labels)
+
+    def __exit__(self, *exception: object) -> None:
+        _leave(self._entries)
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        lazy = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+        if any(test(function) for test in lazy):
+            raise TypeError(
+                f"fork can't decorate {function!r}: its body would run after the fork has ended. "
+                "Put `with rng.fork(...)` around the draws inside it."
+            )
+
+        @functools.wraps(function)
+        def forked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with fork(self._name, *self._labels):
+                return function(*args, **kwargs)
+
+        return forked
+
+
+@eager
+def _enter(entries: list[_Entry], name: str, labels: tuple[Any, ...]) -> None:
+    level = Level(name, encode_labels(labels) if labels else "")
+    if labels:
+        outer = tracker.replayable_frame()
+        inner = outer._replace(stream=name, scope=derive(*level), counts=(), pinned=())
+        key = derive(stream_key(outer, name, tracker.stream(name)), "labels", level.labels)
+    else:
+        outer, inner, key = tracker.next_entry(name)
+    outer_state, run = _generators.get_torch_state(), tracker.run
+    tracker.install(inner, key)
+    depth, rekeyings = (len(run.levels), run.rekeyings) if run else (0, 0)
+    entries.append(_Entry(outer, inner, outer_state, bool(labels), run, depth, rekeyings))
+    if run is not None:
+        run.levels.append(level)
+
+
+@eager
+def _leave(entries: list[_Entry]) -> None:
+    entry = entries.pop()
+    run = tracker.run
+    if run is not entry.run:  # seeded again or loaded meanwhile, which wins
+        return
+    if run is not None:
+        del run.levels[entry.depth :]
+        if run.rekeyings != entry.rekeyings:  # a step went by, so the saved state is out of date
+            tracker.rekey(_with_later_counts(run.latest, entry.outer, unclocked_only=True))
+            return
+    frame = entry.outer
+    if not entry.labelled:
+        # Forks made inside this one stay counted. After a manual_seed, the generator no longer names their frame.
+        last = tracker.frames.named() or (tracker.recomputed if in_backward() or run is None else run.latest)
+        if last is None or (last.moment, last.scope) != (frame.moment, frame.scope):
+            last = entry.inner
+        frame = _with_later_counts(frame._replace(counts=last.counts, pinned=last.pinned), entry.inner)
+    tracker.install(frame, entry.outer_state)
+
+
+def _with_later_counts(frame: Frame, other: Frame, *, unclocked_only: bool = False) -> Frame:
+    """`frame`, with each count raised to `other`'s, so that no entry is handed out twice."""
+    for name, count in other.counts:
+        if count > frame.count(name) and not (unclocked_only and tracker.stream(name).clocked):
+            frame = frame.with_count(name, count)
+    return frame
+
+
+@eager
+def switch(name: str) -> str:
+    """Draw from the stream `name` from now on, and return the name of the stream that was current.
+
+    It counts as one entry, so it gives fresh numbers. It lasts through steps, but not past the end of the fork or
+    the micro-batch in which it was made.
+    """
+    outer, inner, key = tracker.next_entry(name)
+    tracker.install(inner, key)
+    if tracker.run is not None and not in_backward():
+        tracker.run.levels[-1] = tracker.run.levels[-1]._replace(name=name)
+    return outer.stream
+
+
+@eager
+def current_stream() -> str:
+    """The name of the stream that torch's generators draw from."""
+    return tracker.frame().stream

@@ -1,0 +1,101 @@
+"""Keeps the tracker's state where stock activation checkpointing saves it: in the default CPU generator.
+
+Checkpointing recomputes a region after putting back the default generators, and nothing else. A fork in that
+region must give the same numbers again, maybe micro-batches later. So the generator's initial-seed field holds a
+token that names an immutable `Frame`: whoever restores the generator restores the clock and the counts with it.
+
+`torch.manual_seed` overwrites the field. Such a seed is bound to the frame in force when a fork first meets it, so
+it leaves forks as they were, and the recomputation finds the same frame.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+import torch
+
+from zerorng.rng import _torch_internals
+from zerorng.rng._keys import derive
+from zerorng.rng._streams import Frame
+
+CAPACITY = 2**16  # a fork uses two frames
+
+_TAG, _HASH_BITS = 0x2E9, 53
+
+
+class _Binding(NamedTuple):
+    frame: Frame
+    first_node: int  # autograd nodes before this one met the same seed at an earlier moment
+
+
+class Frames:
+    """The most recent frames, by token."""
+
+    def __init__(self) -> None:
+        self._by_token: OrderedDict[int, Frame] = OrderedDict()
+        self._by_manual_seed: OrderedDict[int, _Binding] = OrderedDict()
+
+    def token(self, frame: Frame) -> int:
+        """Remember `frame`. Its token leaves out the rank, so ranks on one stream hold equal generator states."""
+        named = frame if frame.borrowed else (frame.moment, *frame[2:])
+        digest = hashlib.sha256(repr(named).encode()).digest()
+        token = _TAG << _HASH_BITS | int.from_bytes(digest[:8], "little") >> (64 - _HASH_BITS)
+        _remember(self._by_token, token, frame)
+        return token
+
+    def named(self) -> Frame | None:
+        """The frame whose token the generator holds."""
+        return self._by_token.get(torch.initial_seed())
+
+    def resolve(self, latest: Frame | None, moment_first_node: int, *, bind: bool) -> Frame | None:
+        """The frame in force. `latest` is the last one that the tracker installed outside a backward pass."""
+        field = torch.initial_seed()
+        if (frame := self._by_token.get(field)) is not None:
+            return frame
+        binding = self._by_manual_seed.get(field)
+        if _torch_internals.in_backward():
+            return self._recomputed(field, binding) or latest
+        if latest is None:
+            return None
+        if (worker := torch.utils.data.get_worker_info()) is not None and not latest.moment.salt:
+            # Every worker inherits one frame from its parent, and would repeat the others' forks.
+            latest = latest._replace(moment=latest.moment._replace(salt=derive("worker", worker.seed)))
+        if binding is not None and (binding.frame.moment, binding.frame.place) == (latest.moment, latest.place):
+            return binding.frame
+        if bind:
+            _remember(self._by_manual_seed, field, _Binding(latest, 0 if binding is None else moment_first_node))
+        return latest
+
+    def forget_manual_seeds(self) -> None:
+        self._by_manual_seed.clear()
+
+    @staticmethod
+    def _recomputed(field: int, binding: _Binding | None) -> Frame | None:
+        if binding is None:
+            return None
+        node = _torch_internals.running_node_number()
+        if node is not None and node < binding.first_node:
+            raise RuntimeError(
+                f"A checkpointed rng.fork can't be replayed: torch.manual_seed({field}) was called before its forward "
+                "pass, and again in a later step or micro-batch before its backward pass. Run backward first, or use "
+                "rng.fork(name, label) in place of torch.manual_seed."
+            )
+        return binding.frame
+
+    def check_not_forgotten(self) -> None:
+        """Refuse to recompute a fork from a frame that is gone: its gradient would be wrong."""
+        field = torch.initial_seed()
+        if field >> _HASH_BITS == _TAG and field not in self._by_token and field not in self._by_manual_seed:
+            raise RuntimeError(
+                f"A checkpointed rng.fork can't be replayed: rng.reset() or more than {CAPACITY // 2} other forks came "
+                "between its forward and backward passes. Run backward sooner."
+            )
+
+
+def _remember(table: OrderedDict[int, Any], key: int, value: Any) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > CAPACITY:
+        table.popitem(last=False)

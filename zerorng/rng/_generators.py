@@ -1,0 +1,139 @@
+"""The process's default generators: torch's on the CPU and the accelerator, Python's and NumPy's."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from zerorng.rng import _torch_internals
+from zerorng.rng._keys import as_seed, derive
+
+
+class Accelerator:
+    """The default generator of this rank's device. Nothing here starts a device that is not running yet."""
+
+    def __init__(self, kind: str, module: Any) -> None:
+        self.kind = kind
+        self.index: int | None = None  # None: the current device
+        self._module = module
+        self._keyed: tuple[int, int] | None = None  # the CPU generator's initial seed then, and the seed given here
+
+    def is_running(self) -> bool:
+        """Whether it has state to read. A forked DataLoader worker's has none."""
+        return getattr(self._module, "is_initialized", lambda: True)()
+
+    def seed(self, seed: int) -> None:
+        if not self.is_running():
+            self._module.manual_seed_all(seed)  # torch applies it when the device starts
+        elif self.index is None or not hasattr(self._module, "device"):
+            self._module.manual_seed(seed)
+        else:
+            with self._module.device(self.index):
+                self._module.manual_seed(seed)
+        self._keyed = (torch.initial_seed(), seed)
+
+    def get_state(self) -> torch.Tensor | int:
+        """Its state; or, before it runs, the seed that it will start from."""
+        if self.is_running():
+            return self._module.get_rng_state(*self._device())
+        if self._keyed is not None and self._keyed[0] == torch.initial_seed():
+            return self._keyed[1]
+        return torch.initial_seed()  # torch.manual_seed came later, and gave every device this seed
+
+    def set_state(self, state: torch.Tensor | int) -> None:
+        if isinstance(state, int):
+            self.seed(state)
+        else:
+            self._module.set_rng_state(state, *self._device())
+
+    def state_bytes(self) -> int:
+        """The size of its state. This starts the device."""
+        return self._module.get_rng_state(*self._device()).numel()
+
+    def _device(self) -> tuple[torch.device, ...]:
+        return () if self.index is None else (torch.device(self.kind, self.index),)
+
+
+@functools.cache
+def _built_in_accelerator() -> Accelerator | None:
+    # Not check_available=True, which can start the driver and so break a later fork of the process.
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None
+    module = torch.get_device_module(device)
+    return Accelerator(device.type, module) if module.device_count() else None
+
+
+def accelerator() -> Accelerator | None:
+    """This process's accelerator, if it has one."""
+    found = _built_in_accelerator()
+    if found is not None and not hasattr(found._module, "is_initialized") and torch.utils.data.get_worker_info():
+        return None  # a device that can't say whether it runs must not be touched from a worker process
+    return found
+
+
+def use_device(device: torch.device) -> None:
+    """Follow this device's generator, and not the current device's."""
+    if (found := accelerator()) is not None:
+        found.index = device.index if device.type == found.kind else None
+
+
+class TorchState(NamedTuple):
+    cpu: torch.Tensor
+    device: torch.Tensor | int | None
+
+
+def get_torch_state() -> TorchState:
+    device = accelerator()
+    return TorchState(torch.default_generator.get_state(), None if device is None else device.get_state())
+
+
+def set_torch_state(state: TorchState, initial_seed: int | None = None) -> None:
+    cpu = state.cpu if initial_seed is None else _torch_internals.with_initial_seed(state.cpu, initial_seed)
+    torch.default_generator.set_state(cpu)
+    if state.device is not None and (device := accelerator()) is not None:
+        device.set_state(state.device)
+
+
+def key_torch(key: str, initial_seed: int) -> None:
+    """Start torch's generators on `key`. The CPU's is always keyed: `zerorng.nn` and checkpointing rely on it."""
+    torch.default_generator.set_state(_torch_internals.cpu_state(key, initial_seed))
+    if (device := accelerator()) is not None:
+        device.seed(as_seed(key))
+
+
+def torch_digest() -> str:
+    """A digest of where torch's generators stand. Device generators live on the host, so nothing synchronises."""
+    digest = hashlib.sha256(_torch_internals.position(torch.default_generator.get_state()))
+    if (device := accelerator()) is not None and device.is_running():
+        state = device.get_state()
+        digest.update(str(state).encode() if isinstance(state, int) else state.numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def key_python_and_numpy(key: str) -> None:
+    """Both are Mersenne Twisters seeded the same way, so one key for both would make their draws equal."""
+    random.seed(int(derive(key, "python"), 16))
+    words = np.frombuffer(bytes.fromhex(derive(key, "numpy")), "<u4")
+    if isinstance(bits := np.random.get_bit_generator(), np.random.MT19937):
+        np.random.seed(words)
+    else:
+        np.random.set_state(type(bits)(words).state)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def preserved() -> Any:
+    """Put every default generator back on exit."""
+    python, numpy, torch_state = random.getstate(), np.random.get_state(legacy=False), get_torch_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        set_torch_state(torch_state)

@@ -1,0 +1,149 @@
+"""What start-up, the optimizer, `microbatches` and checkpoints tell the tracker."""
+
+from __future__ import annotations
+
+from zerorng._layout import Layout
+from zerorng.rng import _generators
+from zerorng.rng._keys import check_count, check_seed, derive
+from zerorng.rng._saved import check_local_state, load_local_state, load_resharded_state, local_state
+from zerorng.rng._streams import Moment, Place
+from zerorng.rng._tracker import Level, Run, tracker
+
+__all__ = [
+    "check_local_state",
+    "check_optimizer_seed",
+    "check_seed",
+    "fingerprint",
+    "is_seeded",
+    "load_local_state",
+    "load_resharded_state",
+    "load_seed_and_clock",
+    "local_state",
+    "loop_finished",
+    "loop_started",
+    "microbatch_started",
+    "optimizer_built",
+    "seed_and_clock",
+    "start",
+    "step_finished",
+]
+
+
+def is_seeded() -> bool:
+    """Whether the tracker has a seed."""
+    return tracker.run is not None
+
+
+def start(seed: int, layout: Layout, *, stream: str = "init") -> None:
+    """Restart at clock 0, dropping the streams added since the last start.
+
+    Python's and NumPy's generators are equal on all ranks while models are built, and then one for each replica.
+    """
+    seed = check_seed(seed)
+    tracker.stream(stream)
+    tracker.streams = tracker.declared | {stream: tracker.declared.get(stream, tracker.streams[stream])}
+    tracker.frames.forget_manual_seeds()
+    _generators.use_device(layout.device)
+    tracker.begin(Moment(seed, building=stream == "init"), Place.of(layout), stream)
+
+
+def check_optimizer_seed(seed: int | None) -> None:
+    """Raise what `optimizer_built` would, and change nothing."""
+    if seed is None:
+        return
+    seed, run = check_seed(seed), tracker.run
+    if run is not None and not run.loaded and seed != run.seed:
+        raise ValueError(
+            f"The optimizer got seed={seed}, but this process already has seed {run.seed}. Leave the optimizer's seed "
+            f"out, or call zerorng.init(seed={seed}) first to start a new run."
+        )
+
+
+def optimizer_built(seed: int | None, layout: Layout) -> None:
+    """End the building of models. A seed and a clock that are in force stay."""
+    check_optimizer_seed(seed)
+    run = tracker.run
+    if run is None:
+        if seed is not None:
+            start(seed, layout, stream="dropout")
+        return
+    if _settle(run, layout) or run.building or run.levels[0].name == "init":
+        tracker.finish_building()
+        tracker.move_on(run.latest.moment.microbatch, run.latest)
+
+
+def step_finished() -> None:
+    """Tick the clock and re-key torch's generators."""
+    if tracker.run is not None:
+        tracker.tick()
+
+
+def loop_started() -> None:
+    """Tick the clock. The generators go on as they were until a micro-batch starts or the loop ends."""
+    if tracker.run is not None:
+        tracker.run.clock += 1
+
+
+def microbatch_started(index: int) -> None:
+    """Re-key, so that the draws to come depend on the seed, the clock and `index` alone."""
+    if (run := tracker.run) is None:
+        return
+    tracker.note_positions()
+    outside = tracker.leave_loop()
+    run.before_loop = (list(run.levels), outside)
+    if run.levels[0].name == "init":  # which would give every micro-batch the same masks
+        run.levels[0] = Level("dropout")
+    tracker.move_on(index)
+
+
+def loop_finished() -> None:
+    """Re-key, so that no later draw depends on which micro-batches this rank ran."""
+    if tracker.run is not None:
+        tracker.note_positions()
+        tracker.move_on(carried=tracker.leave_loop())
+
+
+def fingerprint() -> str:
+    """A digest that is equal in a tensor group unless a stream that it shares has drifted during this step."""
+    if (run := tracker.run) is None:
+        return _generators.torch_digest()
+    return derive(run.seed, run.clock, sorted(run.history.items()), sorted(tracker.positions().items()))[:16]
+
+
+def seed_and_clock() -> tuple[int, int] | None:
+    """What an optimizer's state dict carries."""
+    return None if tracker.run is None else (tracker.run.seed, tracker.run.clock)
+
+
+def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:
+    """Go on as after the step that ended at `clock`. Loading what is in force rewinds nothing.
+
+    Python's and NumPy's generators are left to the caller, who may have restored them already.
+    """
+    seed, clock, run = check_seed(seed), check_count("clock", clock), tracker.run
+    if run is not None and (run.seed, run.clock) == (seed, clock):
+        optimizer_built(None, layout)
+        return
+    if run is None:
+        _generators.use_device(layout.device)
+        with _generators.preserved():
+            run = tracker.begin(Moment(seed, clock), Place.of(layout), "dropout")
+    _settle(run, layout)
+    carried = tracker.leave_loop()
+    run.seed, run.clock, run.loaded = seed, clock, True
+    run.levels[0] = Level("dropout")
+    run.history.clear()
+    tracker.frames.forget_manual_seeds()
+    tracker.finish_building()
+    tracker.move_on(carried=carried)
+
+
+def _settle(run: Run, layout: Layout) -> bool:
+    """Replace coordinates that were a guess. Returns whether they changed."""
+    if run.placed:
+        return False
+    guess, run.place, run.placed = run.place, Place.of(layout), True
+    _generators.use_device(layout.device)
+    if guess.dp != run.place.dp and not run.building:
+        tracker.key_python_and_numpy(per_replica=True)
+    return guess != run.place

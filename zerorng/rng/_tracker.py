@@ -1,0 +1,191 @@
+"""The tracker: one a process. It holds the clock, and decides which key torch's generators carry."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from zerorng.rng import _generators, _torch_internals
+from zerorng.rng._frames import Frames
+from zerorng.rng._keys import derive
+from zerorng.rng._streams import BUILT_IN, Frame, Moment, Place, Stream, entries_key, stream_key
+
+
+class Level(NamedTuple):
+    """The base stream, or a fork that is open."""
+
+    name: str
+    labels: str = ""
+
+
+@dataclass
+class Run:
+    """A seeded tracker's state, apart from what rides in the generator (see _frames.py)."""
+
+    seed: int
+    clock: int
+    place: Place
+    levels: list[Level]
+    latest: Frame  # the last frame installed outside a backward pass
+    building: bool = False  # no optimizer has been built, and no step taken
+    loaded: bool = False  # the seed came from a checkpoint
+    placed: bool = True  # false while `place` is a guess that the first optimizer may correct
+    before_loop: tuple[list[Level], Frame] | None = None
+    rekeyings: int = 0
+    first_node: int = 0  # the first autograd node of this moment
+    history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self.run: Run | None = None
+        self.frames = Frames()
+        self.declared = dict(BUILT_IN)  # with the streams added before seeding, which outlive a restart
+        self.streams = dict(BUILT_IN)
+        self.recomputed: Frame | None = None  # the last frame installed inside a backward pass
+
+    def seeded_run(self) -> Run:
+        if self.run is None:
+            raise _unseeded()
+        return self.run
+
+    def stream(self, name: str) -> Stream:
+        if not isinstance(name, str) or name not in self.streams:
+            raise ValueError(
+                f"There is no stream named {name!r}. The streams are {', '.join(self.streams)}; "
+                "rng.add_stream(name, ...) adds another."
+            )
+        return self.streams[name]
+
+    def frame(self, *, bind: bool = True) -> Frame:
+        """The frame in force. With `bind=False`, asking leaves no trace."""
+        run = self.run
+        frame = self.frames.resolve(run and run.latest, run.first_node if run else 0, bind=bind)
+        if frame is None:
+            raise _unseeded()
+        return frame
+
+    def install(self, frame: Frame, source: str | _generators.TorchState) -> None:
+        """Make `frame` the one in force, with torch's generators on a key or a saved state."""
+        token = self.frames.token(frame)
+        if isinstance(source, str):
+            _generators.key_torch(source, token)
+        else:
+            _generators.set_torch_state(source, token)
+        if _torch_internals.in_backward():
+            self.recomputed = frame
+        elif self.run is not None:
+            self.run.latest = frame
+
+    def next_entry(self, name: str) -> tuple[Frame, Frame, str]:
+        """The frame in force, the frame inside one more counted entry of `name`, and that entry's key."""
+        outer = self.replayable_frame()
+        count = outer.count(name)
+        key = derive(entries_key(outer, name, self.stream(name)), count)
+        return outer, outer.with_count(name, count + 1)._replace(stream=name), key
+
+    def replayable_frame(self) -> Frame:
+        if _torch_internals.in_backward():
+            self.frames.check_not_forgotten()
+        return self.frame()
+
+    def begin(self, moment: Moment, place: Place, stream: str, *, borrowed: bool = False) -> Run:
+        """Start a run at `moment`, with every default generator seeded."""
+        per_replica = self.stream(stream).varies("replica")
+        frame = Frame(moment, place, stream, borrowed=borrowed)
+        self.run = run = Run(moment.seed, moment.clock, place, [Level(stream)], frame, building=moment.building)
+        self.rekey(frame)
+        self.key_python_and_numpy(per_replica=per_replica)
+        return run
+
+    @contextlib.contextmanager
+    def temporarily(self, moment: Moment, place: Place, stream: str, *, borrowed: bool = False) -> Iterator[None]:
+        """Run a block in a run of its own, then put back the tracker and every generator."""
+        outer = self.run, self.streams, self.recomputed
+        self.streams = dict(self.streams)
+        with _generators.preserved():
+            try:
+                self.begin(moment, place, stream, borrowed=borrowed)
+                yield
+            finally:
+                self.run, self.streams, self.recomputed = outer
+
+    def key_python_and_numpy(self, *, per_replica: bool) -> None:
+        run = self.seeded_run()
+        replica = run.place.dp if per_replica else None
+        _generators.key_python_and_numpy(derive("host", run.seed, run.clock, replica, run.latest.moment.salt))
+
+    def finish_building(self) -> None:
+        """From here on replicas draw different numbers. The caller re-keys torch's generators."""
+        run = self.seeded_run()
+        if run.levels[0].name == "init":
+            run.levels[0] = Level("dropout")
+        if run.building:
+            run.building = False
+            self.key_python_and_numpy(per_replica=True)
+
+    def move_on(self, microbatch: int | None = None, carried: Frame | None = None) -> None:
+        """Enter the moment of the run's clock. Counts restart, but streams without a clock keep `carried`'s."""
+        run = self.seeded_run()
+        counts = () if carried is None else carried.counts
+        kept = tuple(item for item in counts if item[0] in self.streams and not self.streams[item[0]].clocked)
+        moment = Moment(run.seed, run.clock, microbatch, False, run.latest.moment.salt)
+        self.rekey(Frame(moment, run.place, "", counts=kept, borrowed=run.latest.borrowed))
+
+    def rekey(self, frame: Frame) -> None:
+        """Start the innermost open stream afresh at `frame`'s moment."""
+        run = self.seeded_run()
+        name = run.levels[-1].name
+        # A stream without a clock must not hand out the first model's numbers again.
+        key = stream_key(frame, name, self.stream(name), clocked=not frame.moment.building)
+        scope = ""
+        if len(run.levels) > 1:
+            key = derive(key, "open", run.levels)
+            scope = next((derive(*level) for level in reversed(run.levels) if level.labels), "")
+        run.rekeyings += 1
+        run.first_node = _torch_internals.next_node_number()
+        self.install(frame._replace(stream=name, scope=scope), key)
+
+    def positions(self) -> dict[str, str]:
+        """How far each stream that a tensor group shares has got at this moment. Unused streams are left out."""
+        frame = self.frame(bind=False)
+        positions = {name: str(count) for name, count in frame.counts}
+        positions[frame.stream] = f"{positions.get(frame.stream, 0)} {_generators.torch_digest()}"
+        streams = self.streams
+        return {name: at for name, at in positions.items() if name in streams and not streams[name].varies("tp")}
+
+    def note_positions(self) -> None:
+        """Keep what a re-keying in mid-step is about to erase, so that drift is still found at the step."""
+        history = self.seeded_run().history
+        for name, position in self.positions().items():
+            history[name] = derive(history.get(name), position)
+
+    def tick(self) -> None:
+        """End a step."""
+        run = self.seeded_run()
+        carried = self.leave_loop()
+        run.clock += 1
+        run.history.clear()
+        self.finish_building()
+        self.move_on(carried=carried)
+
+    def leave_loop(self) -> Frame:
+        """Undo what a micro-batch did to the open streams, and return the last frame outside one."""
+        run = self.seeded_run()
+        if run.before_loop is None:
+            return run.latest
+        (levels, frame), run.before_loop = run.before_loop, None
+        run.levels[: len(levels)] = levels[: len(run.levels)]
+        return frame
+
+
+def _unseeded() -> RuntimeError:
+    return RuntimeError(
+        "zerorng.rng has no seed yet. Call zerorng.init(seed=...) or zerorng.rng.seed_all(...) first, "
+        "or give the optimizer seed=...."
+    )
+
+
+tracker = Tracker()
