@@ -1,0 +1,128 @@
+"""The core's uses of torch's private interfaces. tests/test_torch_private.py fails when torch changes one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def backward_id() -> int:
+    """A number for the backward pass that is running on this thread, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def is_accumulating() -> bool:
+    """Whether autograd is adding a gradient to a leaf's `.grad` right now."""
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the outermost running backward pass ends, unless it raises.
+
+    Reentrant checkpointing runs a backward pass inside a node of another. The inner pass's callbacks run
+    while that node is still current, so we queue again from the node's post-hook.
+    """
+
+    def at_end() -> None:
+        node = torch._C._current_autograd_node()
+        if node is None:
+            callback()
+            return
+
+        def in_outer_pass(*_: Any) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = node.register_hook(in_outer_pass)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def will_get_gradient(param: torch.Tensor) -> bool:
+    """Whether the running backward pass reaches `param`. It can't see into reentrant checkpoints."""
+    if not param.requires_grad:
+        return False
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of the tensor subclass `cls` that owns no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def is_dtensor(tensor: object) -> bool:
+    """`isinstance(tensor, DTensor)`, without paying for the import in programs that have none."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own part, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def managed_by_fsdp(params: list[torch.Tensor]) -> bool:
+    """Whether either generation of FSDP has taken one of `params`."""
+    if any(hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param") for param in params):
+        return True
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    sharded = {id(p) for module in _module_state_mapping if isinstance(module, FSDPModule) for p in module.parameters()}
+    return any(id(param) in sharded for param in params)
+
+
+def default_store() -> dist.Store:
+    """The key-value store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
+    """The timeout that a process group was made with."""
+    group = group or dist.group.WORLD
+    for device in group._device_types if group is not None else ():
+        options = getattr(group._get_backend(device), "options", None)  # type: ignore[union-attr]
+        if options is not None:
+            return options._timeout
+    return dist.constants.default_pg_timeout
+
+
+def unlisted_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
+    """A gloo group that torch does not keep in its registry: only its members take part in making it.
+
+    `timeout` bounds connecting. Operations get a week, because the caller keeps their time.
+    """
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    backend._set_default_timeout(timedelta(weeks=1))
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
+
+
+def listed_group_count() -> int:
+    """How many groups this rank belongs to. torch names a group made by its members alone after this number."""
+    return len(dist.distributed_c10d._world.pg_names)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Step an inner optimizer without firing the global step hooks, which its wrapper has fired already."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
+    """An optimizer's hooks for `event`: `state_dict` or `load_state_dict`, then `_pre` or `_post`."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())

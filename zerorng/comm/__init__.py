@@ -1,0 +1,5 @@
+"""Communication between ranks."""
+
+from zerorng.comm._bounded import BoundedCommunicator
+
+__all__ = ["BoundedCommunicator"]

@@ -1,0 +1,126 @@
+"""Chunks over torch.distributed: between hosts, and between accelerators."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from zerorng.comm._channel import Channel
+from zerorng.comm._groups import finish, private_group
+from zerorng.comm._transport import Indices, Transfer, Visitor, lane_offsets, only
+
+_MOST_PADDING = 1.25
+
+
+class ProcessGroupTransport:
+    """Sends each lane straight to its rank, by all-to-all: the fewest bytes, and the owner adds in rank order.
+
+    On an accelerator, chunks whose lanes are nearly even use the backend's own all-gather (`ring_gather`) and,
+    unless the run must be deterministic, its reduce-scatter (`ring_scatter`), which adds in an order of its own.
+    """
+
+    name = "process_group"
+
+    def __init__(
+        self,
+        channel: Channel,
+        device: torch.device,
+        chunk_bytes: int,
+        timeout_s: float,
+        *,
+        ring_scatter: bool,
+        ring_gather: bool,
+    ) -> None:
+        self.chunk_bytes = chunk_bytes
+        self._channel, self._device, self._timeout_s = channel, device, timeout_s
+        self._ring_scatter, self._ring_gather = ring_scatter, ring_gather
+        self._spare: list[torch.Tensor] = []
+        private_group(channel, device, timeout_s)
+
+    def scatter(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
+        if self._ring_scatter and _nearly_even(widths):
+            return self._reduce_scatter(widths, dtype, fill)
+        me, size = self._channel.position, self._channel.size
+        sent, received = _without(widths, me), _without(np.full(size, widths[me]), me)
+        inbox, own = int(sent.sum()), int(sent.sum() + received.sum())  # The buffer: outbox, inbox, own lane.
+        memory, buffer = self._lease(own + int(widths[me]), dtype)
+        lanes, rows = lane_offsets(sent), inbox + lane_offsets(received)
+        lanes[me] = rows[me] = own
+        fill(buffer, lanes)
+        work = self._all_to_all(buffer[inbox:own], buffer[:inbox], received, sent)
+        return self._transfer(work, memory, buffer, rows, "a chunk of gradients")
+
+    def gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
+        if self._ring_gather and _nearly_even(widths):
+            return self._all_gather(widths, dtype, fill)
+        me, size = self._channel.position, self._channel.size
+        width = int(widths[me])
+        sent, received = _without(np.full(size, width), me), _without(widths, me)
+        inbox = int(sent.sum())
+        memory, buffer = self._lease(inbox + int(received.sum()), dtype)
+        fill(buffer, only(me, size, 0))
+        if size > 2:
+            buffer[width:inbox].view(size - 2, width).copy_(buffer[:width])
+        lanes = inbox + lane_offsets(received)
+        lanes[me] = -1
+        work = self._all_to_all(buffer[inbox:], buffer[:inbox], received, sent)
+        return self._transfer(work, memory, buffer, lanes, "a chunk of parameters")
+
+    def _reduce_scatter(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
+        size, width = self._channel.size, int(widths.max())
+        memory, buffer = self._lease((size + 1) * width, dtype)
+        outbox, inbox = buffer.split([size * width, width])
+        if widths.min() < width:
+            outbox.zero_()
+        fill(buffer, np.arange(size) * width)
+        work = dist.reduce_scatter_single(inbox, outbox, group=self._group, async_op=True)
+        return self._transfer(work, memory, buffer, np.array([size * width]), "a chunk of gradients")
+
+    def _all_gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
+        me, size, width = self._channel.position, self._channel.size, int(widths.max())
+        memory, buffer = self._lease((size + 1) * width, dtype)
+        inbox, outbox = buffer.split([size * width, width])
+        fill(buffer, only(me, size, size * width))
+        lanes = np.arange(size) * width
+        lanes[me] = -1
+        work = dist.all_gather_single(inbox, outbox, group=self._group, async_op=True)
+        return self._transfer(work, memory, buffer, lanes, "a chunk of parameters")
+
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        return private_group(self._channel, self._device, self._timeout_s)
+
+    def _all_to_all(self, inbox: torch.Tensor, outbox: torch.Tensor, received: Indices, sent: Indices) -> dist.Work:
+        work: dist.Work = dist.all_to_all_single(
+            inbox, outbox, received.tolist(), sent.tolist(), group=self._group, async_op=True
+        )
+        return work
+
+    def _lease(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Memory that nothing else touches until its transfer is released, and a typed view of it."""
+        needed = numel * dtype.itemsize
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) < needed:
+            rounded = min(1 << needed.bit_length(), 2 * self.chunk_bytes)
+            memory = torch.empty(max(needed, rounded), dtype=torch.uint8, device=self._device)
+        return memory, memory[:needed].view(dtype)
+
+    def _transfer(
+        self, work: dist.Work, memory: torch.Tensor, buffer: torch.Tensor, starts: Indices, what: str
+    ) -> Transfer:
+        return Transfer(
+            buffer,
+            starts,
+            is_done=work.is_completed,
+            wait=lambda: finish(work, self._device, self._channel, what, self._timeout_s),
+            release=lambda: self._spare.append(memory),
+        )
+
+
+def _without(widths: Indices, position: int) -> Indices:
+    return np.where(np.arange(len(widths)) == position, 0, widths)
+
+
+def _nearly_even(widths: Indices) -> bool:
+    return bool(0 < widths.max() * len(widths) <= _MOST_PADDING * widths.sum())
