@@ -1,4 +1,3 @@
-
 from typing_extensions import Buffer
 
 _Flat = tuple[int, int, int]  # address, dtype code, numel

@@ -1,0 +1,93 @@
+// The arithmetic kernels, as functions of spans of memory that the caller has checked. Nothing here needs Python.
+// zerorng/_ops/twins.py defines their results: every instruction set gives its bits, apart from a NaN's payload.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace zerorng {
+
+constexpr int64_t kBlockNumel = 128;
+
+enum class Dtype : int64_t { none, float16, bfloat16, float32, float64 };  // The codes of zerorng/_ops/tables.py.
+
+constexpr int64_t itemsize(Dtype dtype) { return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2; }
+constexpr bool is_16_bit(Dtype dtype) { return dtype == Dtype::float16 || dtype == Dtype::bfloat16; }
+
+struct Span {
+    char* data = nullptr;
+    Dtype dtype = Dtype::none;
+
+    explicit operator bool() const { return dtype != Dtype::none; }
+    Span from(int64_t element) const { return *this ? Span{data + element * itemsize(dtype), dtype} : *this; }
+    template <class T>
+    T* as() const { return reinterpret_cast<T*>(data); }
+};
+
+template <class To, class From>
+inline To bit_cast(From from) {
+    To to;
+    std::memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// Adds non-negative doubles without rounding. Limb k counts units of 2**(32 k - 1074); its upper half takes the
+// carries of up to 2**32 additions. Two more words count infinities and NaNs.
+struct ExactSum {
+    static constexpr int kLimbs = 66, kInf = kLimbs, kNan = kLimbs + 1, kWords = kLimbs + 2;
+    uint64_t words[kWords] = {};
+
+    void add(double value) {
+        const uint64_t bits = bit_cast<uint64_t>(value), exponent = bits >> 52 & 0x7ff;
+        const uint64_t fraction = bits & ((uint64_t{1} << 52) - 1);
+        if (exponent == 0x7ff) {
+            ++words[fraction ? kNan : kInf];
+            return;
+        }
+        const uint64_t mantissa = exponent ? fraction | uint64_t{1} << 52 : fraction;
+        const uint64_t position = exponent ? exponent - 1 : 0, shift = position % 32, upper = mantissa >> (32 - shift);
+        uint64_t* limb = words + position / 32;
+        limb[0] += uint32_t(mantissa << shift);
+        limb[1] += uint32_t(upper);
+        limb[2] += upper >> 32;
+    }
+
+    // Moves the sum into a row that other threads may be adding to.
+    void flush(uint64_t* row) {
+        for (int word = 0; word < kWords; ++word) {
+            if (words[word]) __atomic_fetch_add(row + word, words[word], __ATOMIC_RELAXED);
+            words[word] = 0;
+        }
+    }
+};
+
+// The rows that zerorng/_ops/coefficients.py builds.
+template <class T>
+struct AdamRow {
+    T sign, l2, keep, blend, beta2, one_minus_beta2, correction, eps, step_size;
+};
+template <class T>
+struct SgdRow {
+    T sign, l2, momentum, one_minus_dampening, nesterov, first_step, lr;
+};
+
+// `master` is absent unless `param` has 16 bits. The rest is float64 if `param` is, else float32.
+struct Update {
+    Span param, grad, master, first, second;
+    const double* coefficients;
+    double divisor, clip;
+};
+
+struct Kernels {
+    // `to` has the dtype of `from`, or is float32 where that has 16 bits. An absent `from` is read as -0.0.
+    void (*copy)(Span to, Span from, int64_t numel);
+    // Adds `rows` to `shard` in order. They have its dtype, or 16 bits if that is float32. `squares` may be null.
+    void (*ordered_sum)(Span shard, bool fresh, const Span* rows, int64_t row_count, int64_t numel, ExactSum* squares);
+    void (*sum_squares)(Span values, int64_t numel, ExactSum& squares);
+    void (*adam)(const Update& update, int64_t numel);
+    void (*sgd)(const Update& update, int64_t numel);
+};
+
+const Kernels& active_kernels();
+
+}  // namespace zerorng
