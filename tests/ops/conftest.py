@@ -1,0 +1,10 @@
+import pytest
+
+from zerorng._ops import backend
+
+
+@pytest.fixture(params=sorted({"torch", backend.choices()[-1]}))
+def each_backend(request):
+    """Run a test on the twins, and on the best native code."""
+    with backend.using(request.param):
+        yield

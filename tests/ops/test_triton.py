@@ -1,0 +1,88 @@
+"""The Triton kernels: against the twins in Triton's interpreter, and compiled for GPUs that need not be here."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+
+from tests.ops import scenarios
+from tests.ops.scenarios import FLOATS, SCENARIOS, Case, assert_same_bits, cases, seeded
+from zerorng._ops import backend, kernels
+from zerorng._ops.tables import BFLOAT16, EMPTY, FLOAT16, FLOAT32, FLOAT64
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+
+VARIANTS = [
+    ("copy", {"TO": FLOAT32, "FROM": BFLOAT16}),
+    ("copy", {"TO": FLOAT16, "FROM": EMPTY}),
+    ("sum_squares", {"CODE": FLOAT32}),
+    ("ordered_sum", {"CODE": FLOAT32, "OWN": FLOAT16}),
+    ("update", {"ADAM": True, "PARAM": BFLOAT16, "CODE": FLOAT32}),
+    ("update", {"ADAM": True, "PARAM": FLOAT64, "CODE": FLOAT64}),
+    ("update", {"ADAM": False, "PARAM": FLOAT32, "CODE": FLOAT32}),
+]
+
+
+def interpret():
+    from zerorng._ops import triton_launch
+
+    interpreted = mock.patch.object(kernels, "_planned", lambda device: triton_launch)
+
+    @seeded(10)
+    @given(case=cases)
+    @example(case=Case(1, (9000, 3, 4500), FLOATS[1], "wide"))
+    @example(case=Case(2, (4096, 8200), FLOATS[2]))
+    def compare(case):
+        for scenario in SCENARIOS:
+            expected = scenario(case)
+            with interpreted:
+                assert_same_bits(scenario(case), expected)
+
+    with backend.using("torch"), np.errstate(all="ignore"):
+        compare()
+        with interpreted, mock.patch.dict(triton_launch.SHAPES, copy=(2**16, 4), update=(2**16, 4)):
+            for dtype in FLOATS[:2]:
+                scenarios.check_conversions(dtype)
+
+
+def run_fresh(code, **environment):
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", code], cwd=root, env=os.environ | environment, check=True, timeout=280)
+
+
+def test_interpreted_kernels_equal_twins():
+    run_fresh(f"import {__name__} as tests; tests.interpret()", TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("name", "constants"), VARIANTS)
+def test_compiles_to_vector_accesses_and_exact_arithmetic(name, constants, capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from zerorng._ops import triton_kernels, triton_launch
+
+    tile, warps = triton_launch.SHAPES[name]
+    constants = constants | {"TILE": tile}
+    signature = {"jobs": "*i64", "count": "i32"} | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(getattr(triton_kernels, name), signature, constants)
+    options = triton_launch.OPTIONS | {"num_warps": warps}
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+    assert compiled.asm["cubin"]
+    assert re.search(r"(ld|st)\.global\S*\.v[24]\.", compiled.asm["ptx"])
+    assert not re.findall(r"\bfma\.\S+|\S+\.(?:ftz|approx|full)\.\S+", compiled.asm["ptx"])
+
+
+def test_cpu_tensors_do_not_import_triton():
+    run_fresh(
+        "import sys; from tests.ops.scenarios import *\n"
+        "for scenario in SCENARIOS: scenario(Case(0, (300,), torch.float32))\n"
+        "assert 'triton' not in sys.modules"
+    )

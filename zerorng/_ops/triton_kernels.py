@@ -1,0 +1,182 @@
+"""The Triton kernels. They give the bits of twins.py if compiled with the options in triton_launch.py."""
+
+# Triton reads annotations as its own types, so only constexpr arguments have one.
+# ruff: noqa: ANN001, ANN202
+# mypy: ignore-errors
+
+import triton
+import triton.language as tl
+
+from zerorng._ops.triton_tiles import (
+    EMPTY,
+    FLOAT32,
+    FLOAT64,
+    JOB_WORDS,
+    add_squares,
+    find_tile,
+    load,
+    narrow,
+    negative_zeros,
+    quartered,
+    store,
+    widen,
+)
+
+
+@triton.jit(do_not_specialize=["count"])
+def copy(jobs, count, TO: tl.constexpr, FROM: tl.constexpr, TILE: tl.constexpr):
+    """A job is (to, from)."""
+    job, first, left, fast = find_tile(jobs, count, TILE)
+    if fast:
+        _copy(job, first, left, TO, FROM, TILE, True)
+    else:
+        _copy(job, first, left, TO, FROM, TILE, False)
+
+
+@triton.jit
+def _copy(job, first, left, TO: tl.constexpr, FROM: tl.constexpr, TILE: tl.constexpr, FAST: tl.constexpr):
+    at, target = tl.arange(0, TILE), tl.load(job)
+    if FROM == EMPTY:
+        values = negative_zeros(at, TO)
+    else:
+        values = load(tl.load(job + 1), first, at, left, FROM, FAST)
+        if FROM != TO:
+            values = widen(values, FROM)
+    store(target, first, at, left, values, TO, FAST)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_squares(jobs, count, CODE: tl.constexpr, TILE: tl.constexpr):
+    """A job is (values, row of squares)."""
+    job, first, left, fast = find_tile(jobs, count, TILE)
+    address, at = tl.load(job), quartered(TILE)
+    values = load(address, first, at, left, CODE, True) if fast else load(address, first, at, left, CODE, False)
+    add_squares(tl.load(job + 1), widen(values, CODE), TILE)
+
+
+@triton.jit(do_not_specialize=["count"])
+def ordered_sum(jobs, count, CODE: tl.constexpr, OWN: tl.constexpr, TILE: tl.constexpr):
+    """A job is (shard, own, offset in bytes, fresh, row of squares or 0).
+
+    The shared words are the number of rows, then each row's address, or 0 for `own`.
+    """
+    job, first, left, fast = find_tile(jobs, count, TILE)
+    if fast:
+        sums = _ordered_sum(job, jobs + count * JOB_WORDS, first, left, CODE, OWN, TILE, True)
+    else:
+        sums = _ordered_sum(job, jobs + count * JOB_WORDS, first, left, CODE, OWN, TILE, False)
+    square_row = tl.load(job + 4)
+    if square_row != 0:  # Past the end, the sums are zeros.
+        add_squares(square_row, sums, TILE)
+
+
+@triton.jit
+def _ordered_sum(
+    job, shared, first, left, CODE: tl.constexpr, OWN: tl.constexpr, TILE: tl.constexpr, FAST: tl.constexpr
+):
+    at, shard, own, offset = quartered(TILE), tl.load(job), tl.load(job + 1), tl.load(job + 2)
+    sums = negative_zeros(at, CODE)
+    if tl.load(job + 3) == 0:
+        sums = load(shard, first, at, left, CODE, FAST)
+    rows = tl.load(shared)
+    row = rows * 0
+    while row < rows:
+        row += 1
+        address = tl.load(shared + row)
+        if address != 0:
+            sums += load(address + offset, first, at, left, CODE, FAST)
+        elif OWN != EMPTY:
+            sums += widen(load(own, first, at, left, OWN, FAST), OWN)
+    store(shard, first, at, left, sums, CODE, FAST)
+    return sums
+
+
+@triton.jit(do_not_specialize=["count"])
+def update(jobs, count, ADAM: tl.constexpr, PARAM: tl.constexpr, CODE: tl.constexpr, TILE: tl.constexpr):
+    """A job is (param, grad, master, first moment, second moment, the place of its row among the shared words).
+
+    The shared words are doubles: the divisor, the clip factor, then the rows of coefficients.
+    """
+    job, first, left, fast = find_tile(jobs, count, TILE)
+    if fast:
+        _update(job, jobs + count * JOB_WORDS, first, left, ADAM, PARAM, CODE, TILE, True)
+    else:
+        _update(job, jobs + count * JOB_WORDS, first, left, ADAM, PARAM, CODE, TILE, False)
+
+
+@triton.jit
+def _number(word, CODE: tl.constexpr):
+    return tl.load(word).to(tl.float64, bitcast=True).to(tl.float64 if CODE == FLOAT64 else tl.float32)
+
+
+@triton.jit
+def _divide(a, b, CODE: tl.constexpr):
+    return a / b if CODE == FLOAT64 else tl.div_rn(a, b)
+
+
+@triton.jit
+def _update(
+    job,
+    shared,
+    first,
+    left,
+    ADAM: tl.constexpr,
+    PARAM: tl.constexpr,
+    CODE: tl.constexpr,
+    TILE: tl.constexpr,
+    FAST: tl.constexpr,
+):
+    at, row, param, master = tl.arange(0, TILE), shared + tl.load(job + 5), tl.load(job), tl.load(job + 2)
+    stored = load(param, first, at, left, PARAM, FAST)
+    grad = load(tl.load(job + 1), first, at, left, CODE, FAST)
+    weight = widen(stored, PARAM)
+    if PARAM < FLOAT32:
+        precise = load(master, first, at, left, CODE, FAST)
+        weight = tl.where(narrow(precise, PARAM) == stored, precise, weight)
+    if ADAM:
+        weight = _adam(job, shared, row, first, at, left, weight, grad, CODE, FAST)
+    else:
+        weight = _sgd(job, shared, row, first, at, left, weight, grad, CODE, FAST)
+    if PARAM < FLOAT32:
+        store(master, first, at, left, weight, CODE, FAST)
+    store(param, first, at, left, narrow(weight, PARAM), PARAM, FAST)
+
+
+@triton.jit
+def _scaled(grad, weight, shared, row, CODE: tl.constexpr):
+    """The gradient divided, clipped and decayed. The rules call this after their loads, so that those overlap."""
+    sign, l2 = _number(row, CODE), _number(row + 1, CODE)
+    grad = _divide(grad, _number(shared, CODE), CODE) * (_number(shared + 1, CODE) * sign)
+    return tl.where(l2 != 0, grad + weight * l2, grad)
+
+
+@triton.jit
+def _adam(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+    means, squares = tl.load(job + 3), tl.load(job + 4)
+    mean, square = load(means, first, at, left, CODE, FAST), load(squares, first, at, left, CODE, FAST)
+    keep, blend, beta2 = _number(row + 2, CODE), _number(row + 3, CODE), _number(row + 4, CODE)
+    one_minus_beta2, correction = _number(row + 5, CODE), _number(row + 6, CODE)
+    eps, step_size = _number(row + 7, CODE), _number(row + 8, CODE)
+    grad = _scaled(grad, weight, shared, row, CODE)
+    mean = tl.where(blend < 0.5, mean, grad) + (grad - mean) * tl.where(blend < 0.5, blend, blend - 1)
+    square = square * beta2 + (grad * one_minus_beta2) * grad
+    store(means, first, at, left, mean, CODE, FAST)
+    store(squares, first, at, left, square, CODE, FAST)
+    root = tl.sqrt(square) if CODE == FLOAT64 else tl.sqrt_rn(square)
+    return tl.where(step_size == 0, weight, weight * keep - _divide(mean * step_size, root * correction + eps, CODE))
+
+
+@triton.jit
+def _sgd(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+    velocities, momentum, lr = tl.load(job + 3), _number(row + 2, CODE), _number(row + 6, CODE)
+    one_minus_dampening = _number(row + 3, CODE)
+    nesterov, first_step = _number(row + 4, CODE) != 0, _number(row + 5, CODE) != 0
+    if velocities != 0:
+        velocity = load(velocities, first, at, left, CODE, FAST)
+        grad = _scaled(grad, weight, shared, row, CODE)
+        velocity = tl.where(first_step, grad, velocity * momentum + grad * one_minus_dampening)
+        store(velocities, first, at, left, velocity, CODE, FAST)
+        grad = tl.where(nesterov, grad + velocity * momentum, velocity)
+    else:
+        grad = _scaled(grad, weight, shared, row, CODE)
+    return tl.where(lr == 0, weight, weight - grad * lr)
