@@ -102,9 +102,11 @@ def _leave(entries: list[_Entry]) -> None:
 
 
 def _with_later_counts(frame: Frame, other: Frame, *, unclocked_only: bool = False) -> Frame:
-    """`frame`, with each count raised to `other`'s, so that no entry is handed out twice."""
+    """`frame`, with each count raised to `other`'s, so that no entry repeats unless its state was set."""
     for name, count in other.counts:
-        if count > frame.count(name) and not (unclocked_only and tracker.stream(name).clocked):
+        if name in dict(frame.pinned) or (unclocked_only and tracker.stream(name).clocked):
+            continue
+        if count > frame.count(name):
             frame = frame.with_count(name, count)
     return frame
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import random
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,14 +122,19 @@ def key_python_and_numpy(key: str) -> None:
     """Both are Mersenne Twisters seeded the same way, so one key for both would make their draws equal."""
     random.seed(int(derive(key, "python"), 16))
     words = np.frombuffer(bytes.fromhex(derive(key, "numpy")), "<u4")
-    if isinstance(bits := np.random.get_bit_generator(), np.random.MT19937):
+    if (kind := numpy_generator_class()) is np.random.MT19937:
         np.random.seed(words)
     else:
-        np.random.set_state(type(bits)(words).state)  # type: ignore[arg-type]
+        np.random.set_state(kind(words).state)
+
+
+def numpy_generator_class() -> Any:
+    """The bit generator behind `np.random`'s functions: MT19937, unless the user chose another."""
+    return type(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
-def preserved() -> Any:
+def preserved() -> Iterator[None]:
     """Put every default generator back on exit."""
     python, numpy, torch_state = random.getstate(), np.random.get_state(legacy=False), get_torch_state()
     try:

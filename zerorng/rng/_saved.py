@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from zerorng import _layout
 from zerorng._messages import warn
 from zerorng.rng import _generators, _torch_internals
 from zerorng.rng._keys import check_count, check_seed
@@ -49,8 +48,17 @@ def check_local_state(state: Any) -> None:
 
 def load_local_state(state: Any) -> None:
     """Continue exactly where `local_state` was called, or warn of what can't be."""
+    training = _training()
     if (problem := restore(state)) is not None:
         warn(problem)
+    if training and tracker.seeded_run().building:
+        # It was saved before its optimizer was built. Here that has happened, and won't again.
+        tracker.finish_building()
+        tracker.move_on(carried=tracker.seeded_run().latest)
+
+
+def _training() -> bool:
+    return tracker.run is not None and not tracker.run.building
 
 
 def restore(state: Any) -> str | None:
@@ -62,8 +70,9 @@ def restore(state: Any) -> str | None:
         _generators.set_torch_state(torch_state)
     else:
         _adopt(parsed.run, parsed.streams)
-        tracker.rekey(parsed.run.latest)  # for an accelerator whose state is left out
-        tracker.install(parsed.run.latest._replace(**_frame_fields(state["tracker"])), torch_state)
+        frame = parsed.run.latest
+        tracker.rekey(frame)  # for an accelerator whose state is left out
+        tracker.install(frame, torch_state)
     random.setstate(parsed.python)
     np.random.set_state(parsed.numpy)
     return problem
@@ -77,11 +86,12 @@ def load_resharded_state(state: Any) -> None:
     parsed = _parse(state)
     if (run := parsed.run) is None:
         return
-    placed = tracker.run is not None and tracker.run.placed
-    run.place = tracker.seeded_run().place if placed else Place.of(_layout.current())
-    run.placed = placed or _layout.installed() is not None
+    training = _training()
+    run.place, run.placed = tracker.own_place()
     _adopt(run, parsed.streams)
-    if run.latest.moment.building:
+    if training and run.building:
+        tracker.finish_building()
+    if run.building and run.latest.moment.building:
         tracker.rekey(run.latest._replace(place=run.place))
     else:
         tracker.move_on(carried=run.latest)
@@ -89,9 +99,6 @@ def load_resharded_state(state: Any) -> None:
 
 
 def _adopt(run: Run, streams: dict[str, Stream]) -> None:
-    if run.building and tracker.run is not None and not tracker.run.building:
-        # An optimizer exists here, so none will come along to end the saved run's building phase.
-        run.building = False
     tracker.run, tracker.streams = run, tracker.streams | streams
     tracker.frames.forget_manual_seeds()
 
@@ -190,7 +197,7 @@ def _parse(state: Any) -> _Parsed:
         random.Random(0).setstate(python)
         part = "numpy"
         numpy = _to_numpy(state[part])
-        np.random.RandomState(type(np.random.get_bit_generator())(0)).set_state(numpy)
+        np.random.RandomState(_generators.numpy_generator_class()(0)).set_state(numpy)
         if numpy["bit_generator"] == "MT19937" and not 0 <= numpy["state"]["pos"] <= 624:
             raise ValueError(f"its position is {numpy['state']['pos']}")  # NumPy would read out of bounds
         part = "torch"

@@ -19,6 +19,8 @@ _SEED_FIELD = struct.Struct("=Q")
 _HEADER = struct.Struct("=QiiQ")
 _WORDS = 624
 
+_PRECISION_PLACES = [(backend, operation) for backend in ("cuda", "mkldnn") for operation in ("matmul", "conv", "rnn")]
+
 
 def cpu_state(key: str, initial_seed: int) -> torch.Tensor:
     """A CPU generator state filled from all of `key`. `manual_seed` would use 32 bits, and collide."""
@@ -48,13 +50,25 @@ def in_backward() -> bool:
 
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get. Numbers only grow."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:
     """The number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def fp32_precisions() -> dict[tuple[str, str], str]:
+    """Each backend's `fp32_precision` for each kind of operation."""
+    return {place: torch._C._get_fp32_precision_getter(*place) for place in _PRECISION_PLACES}
+
+
+def set_fp32_precisions(precisions: dict[tuple[str, str], str]) -> None:
+    """Set those that differ, so that the others go on inheriting. Not all have a public setter that works."""
+    for place, precision in precisions.items():
+        if torch._C._get_fp32_precision_getter(*place) != precision:
+            torch._C._set_fp32_precision_setter(*place, precision)
 
 
 def eager(function: _Function) -> _Function:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from zerorng import _layout
 from zerorng.rng import _generators, _torch_internals
 from zerorng.rng._frames import Frames
 from zerorng.rng._keys import derive
@@ -34,6 +35,7 @@ class Run:
     placed: bool = True  # false while `place` is a guess that the first optimizer may correct
     before_loop: tuple[list[Level], Frame] | None = None
     rekeyings: int = 0
+    opening: str = ""  # the stream that the last re-keying started
     first_node: int = 0  # the first autograd node of this moment
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
 
@@ -51,6 +53,12 @@ class Tracker:
             raise _unseeded()
         return self.run
 
+    def own_place(self) -> tuple[Place, bool]:
+        """This rank's coordinates, and whether they are more than the guess that every rank is a replica."""
+        if self.run is not None and self.run.placed:
+            return self.run.place, True
+        return Place.of(_layout.current()), _layout.installed() is not None
+
     def stream(self, name: str) -> Stream:
         if not isinstance(name, str) or name not in self.streams:
             raise ValueError(
@@ -62,7 +70,7 @@ class Tracker:
     def frame(self, *, bind: bool = True) -> Frame:
         """The frame in force. With `bind=False`, asking leaves no trace."""
         run = self.run
-        frame = self.frames.resolve(run and run.latest, run.first_node if run else 0, bind=bind)
+        frame = self.frames.resolve(run.latest if run else None, run.first_node if run else 0, bind=bind)
         if frame is None:
             raise _unseeded()
         return frame
@@ -101,16 +109,19 @@ class Tracker:
         return run
 
     @contextlib.contextmanager
-    def temporarily(self, moment: Moment, place: Place, stream: str, *, borrowed: bool = False) -> Iterator[None]:
-        """Run a block in a run of its own, then put back the tracker and every generator."""
-        outer = self.run, self.streams, self.recomputed
+    def preserved(self, *, keep_frames: bool = True) -> Iterator[None]:
+        """Let a block `begin` runs of its own, then put back the tracker and every generator.
+
+        A block with no backward pass to come needn't `keep_frames`, and then can't crowd out those that have one.
+        """
+        outer = self.run, self.streams, self.recomputed, self.frames
         self.streams = dict(self.streams)
+        self.frames = self.frames if keep_frames else Frames()
         with _generators.preserved():
             try:
-                self.begin(moment, place, stream, borrowed=borrowed)
                 yield
             finally:
-                self.run, self.streams, self.recomputed = outer
+                self.run, self.streams, self.recomputed, self.frames = outer
 
     def key_python_and_numpy(self, *, per_replica: bool) -> None:
         run = self.seeded_run()
@@ -144,7 +155,7 @@ class Tracker:
         if len(run.levels) > 1:
             key = derive(key, "open", run.levels)
             scope = next((derive(*level) for level in reversed(run.levels) if level.labels), "")
-        run.rekeyings += 1
+        run.rekeyings, run.opening = run.rekeyings + 1, name
         run.first_node = _torch_internals.next_node_number()
         self.install(frame._replace(stream=name, scope=scope), key)
 

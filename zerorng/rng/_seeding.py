@@ -1,0 +1,86 @@
+"""Seeding the whole process, and seeds that follow from the run's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zerorng import _layout
+from zerorng.rng import _generators, _hooks, _torch_internals
+from zerorng.rng._frames import Frames
+from zerorng.rng._keys import as_seed, check_seed, derive, encode_labels
+from zerorng.rng._streams import BUILT_IN, Moment
+from zerorng.rng._torch_internals import eager
+from zerorng.rng._tracker import tracker
+
+
+def seed_all(seed: int, *, stream: str = "init") -> None:
+    """Seed Python, NumPy, torch and the accelerator, and restart the streams at clock 0. `0 <= seed < 2**64`.
+
+    Give every rank the same seed. They all draw alike from `init`, to build models, until an optimizer is built or
+    `advance()` is called. If the models are built already, pass `stream="dropout"`.
+    """
+    layout = _layout.current()
+    if _layout.installed() is None and not dist.is_initialized() and os.environ.get("RANK", "").isdecimal():
+        rank = int(os.environ["RANK"])  # the launcher has said which rank this will be
+        layout = dataclasses.replace(layout, rank=rank, dp_rank=rank)
+    _hooks.start(seed, layout, stream=stream)
+    tracker.seeded_run().placed = _layout.installed() is not None
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed every generator alike on all ranks for a block, then put them and the tracker back as they were."""
+    moment, (place, _) = Moment(check_seed(seed)), tracker.own_place()
+    with tracker.preserved():
+        tracker.begin(moment, place, "shared")
+        yield
+
+
+def advance() -> None:
+    """End a step, for a loop with no zerorng optimizer: tick the clock, re-key, and leave `init` for `dropout`."""
+    tracker.tick()
+
+
+def reset() -> None:
+    """Forget the seed and every added stream. zerorng then leaves the generators alone, as before seeding."""
+    tracker.run = tracker.recomputed = None
+    tracker.frames = Frames()
+    tracker.declared, tracker.streams = dict(BUILT_IN), dict(BUILT_IN)
+    _generators.use_device(torch.device("cpu"))
+
+
+def random_seed() -> int:
+    """A fresh 63-bit seed from the operating system. No generator is read or moved, and each rank gets its own."""
+    return secrets.randbits(63)
+
+
+@eager
+def seed_for(*labels: Any) -> int:
+    """A 63-bit seed that depends on the run's seed and `labels` alone."""
+    return as_seed(_labelled_key(labels))
+
+
+@eager
+def generator(*labels: Any, device: torch.device | str | None = None) -> torch.Generator:
+    """A new generator that depends on the run's seed and `labels` alone. It is on the CPU by default.
+
+    Prefer it to `manual_seed(seed_for(...))`, of which a CPU generator keeps 32 bits.
+    """
+    key, made = _labelled_key(labels), torch.Generator("cpu" if device is None else device)
+    if made.device.type == "cpu":
+        return made.set_state(_torch_internals.cpu_state(key, as_seed(key)))
+    return made.manual_seed(as_seed(key))
+
+
+def _labelled_key(labels: tuple[Any, ...]) -> str:
+    # A checkpointed region may be recomputed after the `seeded` or `replay` block around it has ended.
+    seed = tracker.frame().moment.seed if _torch_internals.in_backward() else tracker.seeded_run().seed
+    return derive("labelled", seed, encode_labels(labels))
