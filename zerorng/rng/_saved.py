@@ -89,12 +89,13 @@ def load_resharded_state(state: Any) -> None:
     training = _training()
     run.place, run.placed = tracker.own_place()
     _adopt(run, parsed.streams)
+    outside = tracker.leave_loop()
     if training and run.building:
         tracker.finish_building()
     if run.building and run.latest.moment.building:
         tracker.rekey(run.latest._replace(place=run.place))
     else:
-        tracker.move_on(carried=run.latest)
+        tracker.move_on(carried=outside)
     tracker.key_python_and_numpy(per_replica=not run.building)
 
 
@@ -142,12 +143,13 @@ def parse_streams(described: Mapping[str, Any]) -> dict[str, Stream]:
 
 def _describe_run(run: Run) -> dict[str, Any]:
     frame = tracker.frame(bind=False)
-    base = run.levels[0] if run.before_loop is None else run.before_loop[0][0]
+    before_loop = run.before_loop and {"base": run.before_loop[0][0].name, "counts": dict(run.before_loop[1].counts)}
     return {
         "seed": run.seed,
         "clock": run.clock,
         "coordinates": run.place._asdict(),
-        "base": base.name,
+        "base": run.levels[0].name,
+        "before_loop": before_loop,
         "building": int(run.building),
         "streams": describe_streams(),
         "frame": {
@@ -162,27 +164,25 @@ def _describe_run(run: Run) -> dict[str, Any]:
     }
 
 
-def _frame_fields(saved: Mapping[str, Any]) -> dict[str, Any]:
-    frame = saved["frame"]
-    return {
-        "stream": _text(frame["stream"]),
-        "scope": _text(frame["scope"]),
-        "counts": tuple(sorted((_text(name), check_count("count", n)) for name, n in frame["counts"].items())),
-        "pinned": tuple(sorted((_text(name), _text(key)) for name, key in frame["pinned"].items())),
-    }
-
-
 def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
-    seed, at = check_seed(saved["seed"]), saved["frame"]
+    def known(name: str) -> str:
+        if name not in BUILT_IN and name not in streams:
+            raise ValueError(f"the stream {name!r} is unknown")
+        return name
+
+    def counts(of: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+        return tuple(sorted((_text(name), check_count("count", count)) for name, count in of["counts"].items()))
+
+    seed, clock, at = check_seed(saved["seed"]), check_count("clock", saved["clock"]), saved["frame"]
     place = Place(*(check_count(name, saved["coordinates"][name]) for name in Place._fields))
     microbatch = None if at["microbatch"] is None else check_count("microbatch", at["microbatch"])
     moment = Moment(seed, check_count("clock", at["clock"]), microbatch, bool(at["building"]))
-    frame = Frame(moment, place, **_frame_fields(saved))
-    for name in (saved["base"], frame.stream):
-        if name not in BUILT_IN and name not in streams:
-            raise ValueError(f"its current stream {name!r} is unknown")
-    clock = check_count("clock", saved["clock"])
-    return Run(seed, clock, place, [Level(saved["base"])], frame, building=bool(saved["building"]), loaded=True)
+    pinned = tuple(sorted((_text(name), _text(key)) for name, key in at["pinned"].items()))
+    frame = Frame(moment, place, known(at["stream"]), _text(at["scope"]), counts(at), pinned)
+    run = Run(seed, clock, place, [Level(known(saved["base"]))], frame, building=bool(saved["building"]), loaded=True)
+    if (outside := saved["before_loop"]) is not None:
+        run.before_loop = [Level(known(outside["base"]))], frame._replace(counts=counts(outside))
+    return run
 
 
 def _parse(state: Any) -> _Parsed:

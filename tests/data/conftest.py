@@ -1,0 +1,3 @@
+from tests.rng.conftest import unseeded
+
+__all__ = ["unseeded"]
