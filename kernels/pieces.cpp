@@ -142,13 +142,13 @@ bool ordered_sum(PyObject* args) {
     const Span flat{reinterpret_cast<char*>(buffer.address), buffer.dtype()};
     const auto kernel = active_kernels().ordered_sum;
     work.run(threads, [&](const Sum& job, int64_t from, int64_t numel, RowSum& sum) {
-        // A processor follows only so many streams, so many rows go in several passes. The order stays the same.
-        constexpr int kRowsAPass = 16;
-        Span rows[kRowsAPass];
+        // Rows go a batch at a time, in order, so that no thread allocates.
+        constexpr int kBatch = 16;
+        Span rows[kBatch];
         const int64_t* start = row_starts.begin();
         for (bool fresh = job.fresh, last = false; !last; fresh = false) {
             int count = 0;
-            for (; start < row_starts.end() && count < kRowsAPass; ++start) {
+            for (; start < row_starts.end() && count < kBatch; ++start) {
                 const Span row = *start < 0 ? job.own : flat.from(*start + job.offset);
                 if (row) rows[count++] = row.from(from);
             }

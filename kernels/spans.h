@@ -37,19 +37,25 @@ struct ExactSum {
     static constexpr int kLimbs = 66, kInf = kLimbs, kNan = kLimbs + 1, kWords = kLimbs + 2;
     uint64_t words[kWords] = {};
 
-    void add(double value) {
-        const uint64_t bits = bit_cast<uint64_t>(value), exponent = bits >> 52 & 0x7ff;
-        const uint64_t fraction = bits & ((uint64_t{1} << 52) - 1);
-        if (exponent == 0x7ff) {
-            ++words[fraction ? kNan : kInf];
-            return;
+    void add(const double* values, int count) {
+        // Neighbouring values mostly fall on the same three limbs, so those are kept in registers.
+        uint64_t limb = 0, low = 0, middle = 0, high = 0;
+        const auto spill = [&] {
+            words[limb] += low, words[limb + 1] += middle, words[limb + 2] += high;
+            low = middle = high = 0;
+        };
+        for (int i = 0; i < count; ++i) {
+            const uint64_t bits = bit_cast<uint64_t>(values[i]), exponent = bits >> 52 & 0x7ff;
+            if (exponent == 0x7ff) {
+                ++words[bits << 12 ? kNan : kInf];
+                continue;
+            }
+            const uint64_t position = exponent ? exponent - 1 : 0, shift = position % 32;
+            const uint64_t mantissa = bits - (position << 52), upper = mantissa >> (32 - shift);
+            if (position / 32 != limb) spill(), limb = position / 32;
+            low += uint32_t(mantissa << shift), middle += uint32_t(upper), high += upper >> 32;
         }
-        const uint64_t mantissa = exponent ? fraction | uint64_t{1} << 52 : fraction;
-        const uint64_t position = exponent ? exponent - 1 : 0, shift = position % 32, upper = mantissa >> (32 - shift);
-        uint64_t* limb = words + position / 32;
-        limb[0] += uint32_t(mantissa << shift);
-        limb[1] += uint32_t(upper);
-        limb[2] += upper >> 32;
+        spill();
     }
 
     // Moves the sum into a row that other threads may be adding to.

@@ -1,6 +1,8 @@
 // The loops that copy, add and square. spans.cpp includes this once an instruction set, with `Wide` naming its lanes.
 // There are no lambdas here, because compilers disagree on which instruction set those get.
 
+constexpr int64_t kRunNumel = 16 * kBlockNumel;  // Several passes over this many elements find them in the L1 cache.
+
 template <class T>
 using LanesOf = std::conditional_t<std::is_same_v<T, float>, Wide, Scalar<T>>;
 
@@ -40,64 +42,74 @@ __attribute__((always_inline)) inline Wide::Doubles halved_squares(const T* bloc
 }
 
 template <class T>
-inline void add_block(const T* block, ExactSum& squares) {
-    squares.add(Wide::fold(halved_squares<Wide::kDoubles>(block)));
+inline double block_sum(const T* block) {
+    return Wide::fold(halved_squares<Wide::kDoubles>(block));
 }
 
+// Block sums are added a run at a time. Which limbs a sum changes is known late, and that holds up later loads.
 template <class T>
 inline void add_blocks(const T* values, int64_t numel, ExactSum& squares) {
-    int64_t i = 0;
-    for (; i + kBlockNumel <= numel; i += kBlockNumel) add_block(values + i, squares);
-    if (i < numel) {
-        T padded[kBlockNumel] = {};
-        std::memcpy(padded, values + i, (numel - i) * sizeof(T));
-        add_block(padded, squares);
+    for (int64_t i = 0; i < numel;) {
+        double sums[kRunNumel / kBlockNumel];
+        int count = 0;
+        const int64_t end = std::min(i + kRunNumel, numel);
+        for (; i + kBlockNumel <= end; i += kBlockNumel) sums[count++] = block_sum(values + i);
+        if (i < end) {
+            T padded[kBlockNumel] = {};
+            std::memcpy(padded, values + i, (end - i) * sizeof(T));
+            sums[count++] = block_sum(padded);
+            i = end;
+        }
+        squares.add(sums, count);
     }
 }
 
 void sum_squares(Span values, int64_t numel, ExactSum& squares) {
     if (values.dtype == Dtype::float64) return add_blocks(values.as<double>(), numel, squares);
     if (values.dtype == Dtype::float32) return add_blocks(values.as<float>(), numel, squares);
-    float widened[4 * kBlockNumel];
-    for (int64_t i = 0; i < numel; i += 4 * kBlockNumel) {
-        const int64_t count = std::min(4 * kBlockNumel, numel - i);
+    float widened[kRunNumel];
+    for (int64_t i = 0; i < numel; i += kRunNumel) {
+        const int64_t count = std::min(kRunNumel, numel - i);
         copy(Span{reinterpret_cast<char*>(widened), Dtype::float32}, values.from(i), count);
         add_blocks(widened, count, squares);
     }
 }
 
-template <class L, int kVectors, class Stored>
-__attribute__((always_inline)) inline void add_row(typename L::Vector* sums, const Stored* row) {
-    for (int v = 0; v < kVectors; ++v) sums[v] = sums[v] + L::load(row + v * L::kWidth);
-}
-
-// Sums kVectors vectors at a time, in registers, from element `i` for as long as they fit before `end`.
-template <class L, int kVectors, class T>
-inline int64_t sum_vectors(T* shard, bool fresh, const Span* rows, int64_t row_count, int64_t i, int64_t end) {
-    for (; i + kVectors * L::kWidth <= end; i += kVectors * L::kWidth) {
-        typename L::Vector sums[kVectors];
-        for (int v = 0; v < kVectors; ++v) sums[v] = fresh ? L::splat(-0.0) : L::load(shard + i + v * L::kWidth);
-        for (const Span* row = rows; row < rows + row_count; ++row) {
-            if (!is_16_bit(row->dtype)) {
-                add_row<L, kVectors>(sums, row->as<T>() + i);
-            } else if (row->dtype == Dtype::bfloat16) {
-                add_row<L, kVectors>(sums, row->as<BFloat>() + i);
-            } else {
-                add_row<L, kVectors>(sums, row->as<Half>() + i);
-            }
-        }
-        for (int v = 0; v < kVectors; ++v) L::store(shard + i + v * L::kWidth, sums[v]);
+template <class L, class T, class... Stored>
+inline int64_t add_vectors(T* shard, bool fresh, int64_t i, int64_t end, const Stored*... rows) {
+    for (; i + L::kWidth <= end; i += L::kWidth) {
+        L::store(shard + i, ((fresh ? L::splat(-0.0) : L::load(shard + i)) + ... + L::load(rows + i)));
     }
     return i;
 }
 
+// One pass adds up to two rows, in a loop that is compiled for their types. `typed` are the rows already taken.
+template <class T, class... Stored>
+inline void add_rows(T* shard, bool fresh, const Span* rows, int64_t count, int64_t i, int64_t end,
+                     const Stored*... typed) {
+    if constexpr (sizeof...(Stored) < 2) {
+        if (count > 0) {
+            if constexpr (std::is_same_v<T, float>) {
+                if (rows->dtype == Dtype::float16) {
+                    return add_rows(shard, fresh, rows + 1, count - 1, i, end, typed..., rows->as<Half>());
+                }
+                if (rows->dtype == Dtype::bfloat16) {
+                    return add_rows(shard, fresh, rows + 1, count - 1, i, end, typed..., rows->as<BFloat>());
+                }
+            }
+            return add_rows(shard, fresh, rows + 1, count - 1, i, end, typed..., rows->as<T>());
+        }
+    }
+    i = add_vectors<LanesOf<T>>(shard, fresh, i, end, typed...);
+    add_vectors<Scalar<T>>(shard, fresh, i, end, typed...);
+}
+
 template <class T>
 inline void sum_span(T* shard, bool fresh, const Span* rows, int64_t row_count, int64_t numel, ExactSum* squares) {
-    for (int64_t begin = 0; begin < numel; begin += kBlockNumel) {
-        const int64_t end = std::min(begin + kBlockNumel, numel);
-        int64_t i = sum_vectors<LanesOf<T>, 8>(shard, fresh, rows, row_count, begin, end);
-        i = sum_vectors<LanesOf<T>, 1>(shard, fresh, rows, row_count, i, end);
-        sum_vectors<Scalar<T>, 1>(shard, fresh, rows, row_count, i, end);
+    for (int64_t begin = 0; begin < numel; begin += kRunNumel) {
+        const int64_t end = std::min(begin + kRunNumel, numel);
+        add_rows(shard, fresh, rows, row_count, begin, end);
+        for (int64_t r = 2; r < row_count; r += 2) add_rows(shard, false, rows + r, row_count - r, begin, end);
         if (squares) add_blocks(shard + begin, end - begin, *squares);
     }
 }

@@ -36,24 +36,23 @@ def adam(
 
 sgd = adam
 
-# Linux only.
-def publish(address: int, value: int, /) -> None: ...
-def await_counters(
-    address: int, stride_bytes: int, count: int, target: int, spin_s: float, timeout_s: float, /
-) -> int: ...
-
-# The functions of kernels/philox.cpp.
 def dropout(
-    out: int,
-    x: int,
+    out_address: int,
+    in_address: int,
     dtype_code: int,
     rows: int,
     run: int,
     first: int,
     row_stride: int,
-    key: tuple[int, int, int, int],
+    key_and_counter: tuple[int, int, int, int],
     threshold: int,
     scale: float,
     threads: int,
     /,
 ) -> None: ...
+
+# Linux only.
+def publish(address: int, value: int, /) -> None: ...
+def await_counters(
+    address: int, stride_bytes: int, count: int, target: int, spin_s: float, timeout_s: float, /
+) -> int: ...

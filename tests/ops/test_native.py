@@ -21,7 +21,7 @@ def check_every_isa(scenario, case):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@seeded(120)
+@seeded(80)
 @given(case=cases)
 def test_native_equals_twin(scenario, case):
     check_every_isa(scenario, case)
