@@ -62,9 +62,9 @@ def test_kernels_queue_on_the_current_stream_without_waiting():
     sources, stream = [value.to(CUDA) for value in values], torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for _ in range(2):  # Compiling and first allocations may wait, so only the second round counts.
+        for _ in range(4):  # Compiling and first allocations may wait, so only the last round counts.
             stream.synchronize()
-            torch.cuda._sleep(2_000_000_000)
+            torch.cuda._sleep(1_000_000_000)
             results = [step(source.clone()) for source in sources]
         assert not stream.query()
     stream.synchronize()
