@@ -93,7 +93,13 @@ def run(program, checkpointing, backward_at):
 @given(programs, st.booleans(), st.sampled_from(["once", "inside a fork", "next microbatch", "next step"]))
 def test_any_nesting_of_forks_and_checkpoints(program, reentrant, backward_at):
     program = [("checkpoint", reentrant, program), *program]
-    assert run(program, True, backward_at) == run(program, False, backward_at)
+    try:
+        checkpointed = run(program, True, backward_at)
+    except RuntimeError as error:  # allowed only where one manual seed may stand for two frames
+        assert "can't be replayed" in str(error)
+        assert "seeded" in str(program) and str(program).count("manual_seed") > 1
+    else:
+        assert checkpointed == run(program, False, backward_at)
 
 
 def region(x):
@@ -136,6 +142,20 @@ def test_a_manual_seed_that_hides_the_frame_is_refused(reentrant):
     assert_replayed(*forward(reentrant))
     with pytest.raises(RuntimeError, match=r"manual_seed\(0\).*Run backward first"):
         early.sum().backward()
+
+
+@both_modes
+def test_one_manual_seed_inside_and_outside_a_seeded_block_is_refused(reentrant):
+    def twice(x):
+        with rng.seeded(3):
+            torch.manual_seed(0)
+            x = region(x)
+        torch.manual_seed(0)
+        return region(x)
+
+    train_as()
+    with pytest.raises(RuntimeError, match="use another seed"):
+        forward(reentrant, twice)[1].sum().backward()
 
 
 @both_modes

@@ -11,6 +11,7 @@ it leaves forks as they were, and the recomputation finds the same frame.
 from __future__ import annotations
 
 import hashlib
+import math
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ _TAG, _HASH_BITS = 0x2E9, 53
 
 class _Binding(NamedTuple):
     frame: Frame
-    first_node: int  # autograd nodes before this one met the same seed at an earlier moment
+    boundaries: int  # how many had passed when it was made
+    first_node: float  # autograd nodes before this one may have met the same seed with another frame
 
 
 class Frames:
@@ -36,6 +38,13 @@ class Frames:
     def __init__(self) -> None:
         self._by_token: OrderedDict[int, Frame] = OrderedDict()
         self._by_manual_seed: OrderedDict[int, _Binding] = OrderedDict()
+        self._boundaries = 0
+        self._boundary_node = 0
+
+    def mark_boundary(self) -> None:
+        """Note a point that no checkpointed region spans, such as a step."""
+        self._boundaries += 1
+        self._boundary_node = _torch_internals.next_node_number()
 
     def token(self, frame: Frame) -> int:
         """Remember `frame`. Its token leaves out the rank, so ranks on one stream hold equal generator states."""
@@ -49,7 +58,7 @@ class Frames:
         """The frame whose token the generator holds."""
         return self._by_token.get(torch.initial_seed())
 
-    def resolve(self, latest: Frame | None, moment_first_node: int, *, bind: bool) -> Frame | None:
+    def resolve(self, latest: Frame | None, *, bind: bool) -> Frame | None:
         """The frame in force. `latest` is the last one that the tracker installed outside a backward pass."""
         field = torch.initial_seed()
         if (frame := self._by_token.get(field)) is not None:
@@ -62,10 +71,16 @@ class Frames:
         if (worker := torch.utils.data.get_worker_info()) is not None and not latest.moment.salt:
             # Every worker inherits one frame from its parent, and would repeat the others' forks.
             latest = latest._replace(moment=latest.moment._replace(salt=derive("worker", worker.seed)))
-        if binding is not None and (binding.frame.moment, binding.frame.place) == (latest.moment, latest.place):
-            return binding.frame
+        first_node: float = 0
+        if binding is not None:
+            if binding.boundaries != self._boundaries:
+                first_node = self._boundary_node
+            elif (binding.frame.moment, binding.frame.place) == (latest.moment, latest.place):
+                return binding.frame
+            else:  # inside and outside rng.seeded, which one region may span
+                first_node = math.inf
         if bind:
-            _remember(self._by_manual_seed, field, _Binding(latest, 0 if binding is None else moment_first_node))
+            _remember(self._by_manual_seed, field, _Binding(latest, self._boundaries, first_node))
         return latest
 
     def forget_manual_seeds(self) -> None:
@@ -79,8 +94,8 @@ class Frames:
         if node is not None and node < binding.first_node:
             raise RuntimeError(
                 f"A checkpointed rng.fork can't be replayed: torch.manual_seed({field}) was called before its forward "
-                "pass, and again in a later step or micro-batch before its backward pass. Run backward first, or use "
-                "rng.fork(name, label) in place of torch.manual_seed."
+                "pass, and again before its backward pass, in another step, micro-batch or rng.seeded block. Run "
+                "backward first, use another seed, or use rng.fork(name, label) in place of torch.manual_seed."
             )
         return binding.frame
 

@@ -76,4 +76,8 @@ def replay(record: Identity | Mapping[str, Any]) -> Iterator[None]:
                 "This identity's stream seeds don't follow from its other fields. It was edited, or taken inside a "
                 "data set, or a log rounded its 64-bit integers. Store as_dict() with json.dumps."
             )
-        yield
+        tracker.frames.mark_boundary()
+        try:
+            yield
+        finally:
+            tracker.frames.mark_boundary()

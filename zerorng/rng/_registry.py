@@ -37,13 +37,13 @@ def add_stream(
 
 def streams() -> dict[str, int]:
     """Every stream's name, and 63 bits of its key here and now. Ranks that share a stream get the same number."""
-    frame = tracker.frame(bind=False)
+    frame = tracker.frame()
     return {name: as_seed(stream_key(frame, name, stream)) for name, stream in tracker.streams.items()}
 
 
 def get_stream_state(name: str) -> dict[str, Any]:
     """Where the stream `name` stands: its next entry and, if it is current, its generators."""
-    frame = tracker.frame(bind=False)
+    frame = tracker.frame()
     state: dict[str, Any] = {"key": entries_key(frame, name, tracker.stream(name)), "count": frame.count(name)}
     if frame.stream == name:
         state["cpu"], state["accelerator"] = _generators.get_torch_state()

@@ -81,6 +81,5 @@ def generator(*labels: Any, device: torch.device | str | None = None) -> torch.G
 
 
 def _labelled_key(labels: tuple[Any, ...]) -> str:
-    # A checkpointed region may be recomputed after the `seeded` or `replay` block around it has ended.
-    seed = tracker.frame().moment.seed if _torch_internals.in_backward() else tracker.seeded_run().seed
-    return derive("labelled", seed, encode_labels(labels))
+    # The frame's seed, since a checkpointed region may be recomputed after the `seeded` block around it has ended.
+    return derive("labelled", tracker.frame().moment.seed, encode_labels(labels))

@@ -36,7 +36,6 @@ class Run:
     before_loop: tuple[list[Level], Frame] | None = None
     rekeyings: int = 0
     opening: str = ""  # the stream that the last re-keying started
-    first_node: int = 0  # the first autograd node of this moment
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
 
 
@@ -70,7 +69,7 @@ class Tracker:
     def frame(self, *, bind: bool = True) -> Frame:
         """The frame in force. With `bind=False`, asking leaves no trace."""
         run = self.run
-        frame = self.frames.resolve(run.latest if run else None, run.first_node if run else 0, bind=bind)
+        frame = self.frames.resolve(run.latest if run else None, bind=bind)
         if frame is None:
             raise _unseeded()
         return frame
@@ -142,6 +141,7 @@ class Tracker:
         run = self.seeded_run()
         counts = () if carried is None else carried.counts
         kept = tuple(item for item in counts if item[0] in self.streams and not self.streams[item[0]].clocked)
+        self.frames.mark_boundary()
         moment = Moment(run.seed, run.clock, microbatch, False, run.latest.moment.salt)
         self.rekey(Frame(moment, run.place, "", counts=kept, borrowed=run.latest.borrowed))
 
@@ -156,7 +156,6 @@ class Tracker:
             key = derive(key, "open", run.levels)
             scope = next((derive(*level) for level in reversed(run.levels) if level.labels), "")
         run.rekeyings, run.opening = run.rekeyings + 1, name
-        run.first_node = _torch_internals.next_node_number()
         self.install(frame._replace(stream=name, scope=scope), key)
 
     def positions(self) -> dict[str, str]:
