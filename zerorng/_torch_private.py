@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def backward_id() -> int:
@@ -58,6 +61,11 @@ def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.
 
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def outside_compiler(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -126,3 +134,13 @@ def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
 def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
     """An optimizer's hooks for `event`: `state_dict` or `load_state_dict`, then `_pre` or `_post`."""
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def distributed_checkpoint_options() -> Any:
+    """The options of the `torch.distributed.checkpoint.state_dict` helper that is calling us, or None if none is."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" and "info" in frame.f_locals:
+            return frame.f_locals["info"]
+        frame = frame.f_back
+    return None

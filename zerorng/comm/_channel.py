@@ -32,8 +32,8 @@ from zerorng.comm._links import HUB, Links, describe_lateness
 POLL_S = 0.1
 _ROLL_CALL_S = 0.5
 
-# Called with `what` before a gather over the world, so that optimizers can first serve ranks that are behind.
-before_world_gather: list[Callable[[str], None]] = []
+# The channels that optimizers use, each with the function that waits until all its ranks have reached a call.
+training_channels: dict[Channel, Callable[[str], None]] = {}
 
 
 class Channel:
@@ -43,7 +43,7 @@ class Channel:
         self.ranks, self.size, self.timeout_s = ranks, len(ranks), timeout_s
         self.position = ranks.index(world()[0])
         self.unfinished: str | None = None  # An exchange that peers would wait on for ever if this rank left now.
-        self.on_close: list[Callable[[], None]] = []
+        self.on_close: list[Callable[[], object]] = []
         self.closed = False
         self._is_world = is_world
         self._responder = _responder.Responder() if self.size > 1 else None
@@ -60,38 +60,55 @@ class Channel:
     def failed(self) -> bool:
         return self._links.failure is not None
 
+    @property
+    def is_serving(self) -> bool:
+        return self._responder is not None and bool(self._responder.served)
+
     def check(self) -> None:
         """Raise if any rank has failed."""
         self._links.check()
 
-    def reduce(self, value: Any, merge: Callable[[list[Any]], Any], what: str, timeout_s: float | None = None) -> Any:
-        """Give every rank `merge(values by position)`, computed once, at the hub. `what` names the call."""
+    def reduce(
+        self, value: Any, merge: Callable[[list[Any]], Any], what: str, timeout_s: float | None = None, topic: str = ""
+    ) -> Any:
+        """Give every rank `merge(values by position)`, computed once, at the hub.
+
+        `what` names the call in errors. All ranks must give the same one, or else the same `topic`.
+        """
         self.check()
         if self.size == 1:
             return json.loads(json.dumps(merge(json.loads(json.dumps([value])))))
         with self.all_or_fail(what):
             if self.position == HUB:
-                calls = [json.loads(json.dumps([what, value])), *self._take(range(1, self.size), what, timeout_s)]
+                calls = [
+                    json.loads(json.dumps([topic or what, value])),
+                    *self._take(range(1, self.size), what, timeout_s),
+                ]
                 names = group_equal([name for name, _ in calls], self.ranks)
                 reply = [names, merge([value for _, value in calls]) if len(names) == 1 else None]
                 self._links.tell_others("data", reply)
                 reply = json.loads(json.dumps(reply))
             else:
-                self._links.post(HUB, "data", [what, value])
+                self._links.post(HUB, "data", [topic or what, value])
                 (reply,) = self._take(range(1), what, timeout_s)
         if len(reply[0]) > 1:
             raise different_calls(reply[0])
         return reply[1]
 
+    def catch_up(self, what: str) -> None:
+        """Before a collective that has no part in training, serve the ranks that are still busy with a gradient."""
+        for channel, serve in list(training_channels.items()):
+            if (self._is_world or channel is self) and not channel.failed:
+                serve(what)
+
     def all_gather(self, value: Any, what: str, timeout_s: float | None = None) -> list[Any]:
         """Every rank's value, by position."""
-        for prepare in list(before_world_gather) if self._is_world else ():
-            prepare(what)
+        self.catch_up(what)
         return list(self.reduce(value, list, what, timeout_s))
 
-    def distinct(self, value: Any, what: str, timeout_s: float | None = None) -> list[list[Any]]:
+    def distinct(self, value: Any, what: str, timeout_s: float | None = None, topic: str = "") -> list[list[Any]]:
         """The distinct values, as `group_equal` gives them."""
-        return list(self.reduce(value, lambda values: group_equal(values, self.ranks), what, timeout_s))
+        return list(self.reduce(value, lambda values: group_equal(values, self.ranks), what, timeout_s, topic))
 
     def require_equal(self, value: Any, what: str, cure: str, timeout_s: float | None = None) -> None:
         """Raise on every rank unless all gave the same value."""
@@ -178,6 +195,7 @@ class Channel:
             return
         self.closed = True
         self._at_exit.cancel()
+        training_channels.pop(self, None)
         self._links.tell_others("leaving")
         for release in self.on_close:
             release()

@@ -21,7 +21,9 @@ def choose_transport(
     reason = "it was asked for"
     if wanted != "process_group":
         on_cpu = device.type == "cpu"
-        shared = SharedMemoryTransport.connect(channel, chunk_bytes, timeout_s) if on_cpu else f"tensors are on {device}"
+        shared = (
+            SharedMemoryTransport.connect(channel, chunk_bytes, timeout_s) if on_cpu else f"tensors are on {device}"
+        )
         if not isinstance(shared, str):
             return shared, "all ranks are on one host"
         if wanted == "shared_memory":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -33,3 +34,9 @@ class SideStream:
     def __exit__(self, *exception: Any) -> None:
         if self._stream is not None:
             self._stream.__exit__(*exception)
+
+
+@functools.cache
+def exchange_stream(device: torch.device) -> SideStream:
+    """The one stream on which all optimizers' gradients are packed, sent and added."""
+    return SideStream(device)

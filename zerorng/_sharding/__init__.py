@@ -1,0 +1,1 @@
+"""Who owns which elements, and how a gradient gets from autograd to its owner."""

@@ -1,0 +1,164 @@
+"""The loop that deals a step's micro-batches out to the replicas."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from zerorng import _layout
+from zerorng._sharding import topology
+from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
+from zerorng.comm._channel import open_channel
+from zerorng.rng import _hooks as rng_hooks
+
+_END = "the end of a microbatches() loop"
+_WEIGHT = ""  # No keyword can have this name.
+
+
+def microbatches(count: int) -> Microbatches:
+    """This step's `count` micro-batches, over all replicas. Iterating gives the indices of this replica's.
+
+    The gradient is the mean over all of them, with the same bits on any number of replicas.
+    """
+    return Microbatches(count)
+
+
+class Microbatches:
+    """What `microbatches` returns. Iterate over it once, to the end, on every rank."""
+
+    def __init__(self, count: int) -> None:
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+            raise ValueError(f"microbatches({count!r}) needs a whole number of micro-batches, at least 1.")
+        self.count = int(count)
+        self._records: dict[str, list[Any]] = {}
+        self._sums: dict[str, float] | None = None
+        self._means: dict[str, float] = {}
+        self._weight: float | None = None
+        self._has_started = self._is_running = False
+        rng_hooks.loop_started()
+
+    def __iter__(self) -> Iterator[int]:
+        if self._has_started:
+            raise RuntimeError("This loop has run already. Call zerorng.microbatches() anew for each step.")
+        self._has_started = True
+        return self._run()
+
+    def record(self, **values: torch.Tensor | float) -> None:
+        """Note numbers from this micro-batch, for `means` and `sums`."""
+        for name, value in values.items():
+            self._note(name, value, f"record({name}=...)")
+
+    def add_weight(self, weight: torch.Tensor | float) -> None:
+        """Count `weight`, such as this micro-batch's tokens. The total then divides gradients and records."""
+        self._note(_WEIGHT, weight, "add_weight()")
+
+    @property
+    def means(self) -> Mapping[str, float]:
+        """After the loop: each record's mean over all replicas, or its sum over the total weight."""
+        self._finished_sums()
+        return MappingProxyType(self._means)
+
+    @property
+    def sums(self) -> Mapping[str, float]:
+        """After the loop: each record's sum over all replicas."""
+        return MappingProxyType(self._finished_sums())
+
+    @property
+    def weight(self) -> float | None:
+        """After the loop: the total weight, or None if no rank added any."""
+        self._finished_sums()
+        return self._weight
+
+    def _finished_sums(self) -> dict[str, float]:
+        if self._sums is None:
+            raise RuntimeError("A loop's totals exist only once it has run to its end. Read them after the loop.")
+        return self._sums
+
+    def _note(self, name: str, value: Any, call: str) -> None:
+        if not self._is_running:
+            raise RuntimeError(f"{call} was called outside its loop. Call it inside `for i in loop:`.")
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.detach().clone()  # It is read at the end, so that a GPU need not be waited for now.
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value
+        elif not isinstance(value, numbers.Real):
+            what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+            raise TypeError(f"{call} takes one number, not {what}. Reduce it first, with .sum() or .mean().")
+        self._records.setdefault(name, []).append(value)
+
+    def _run(self) -> Iterator[int]:
+        main = _main_exchange()
+        exchanges = list(dict.fromkeys([main, *live_exchanges()]))
+        if main.in_loop:
+            raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
+        for exchange in exchanges:
+            exchange.notice()
+        phases = [exchange.position[0] + 1 for exchange in exchanges]
+        layout = main.layout
+        self._is_running = True
+        try:
+            for lap, index in enumerate(range(layout.dp_rank, self.count, layout.dp_size)):
+                for exchange, phase in zip(exchanges, phases, strict=True):
+                    exchange.position = (phase, lap)
+                rng_hooks.microbatch_started(index)
+                yield index
+            for exchange, phase in zip(exchanges, phases, strict=True):
+                exchange.position = (phase, self.count)
+                exchange.meet(_END, {"the number of micro-batches": self.count})
+            divisor = self._add_up(main)
+            for exchange, phase in zip(exchanges, phases, strict=True):
+                for store in list(exchange.stores.values()):
+                    store.gradients.divisor[store.gradients.source == phase] = divisor
+        finally:
+            self._is_running = False
+            for exchange, phase in zip(exchanges, phases, strict=True):
+                exchange.position = (phase + 1, 0)
+            rng_hooks.loop_finished()
+
+    def _add_up(self, exchange: Exchange) -> float:
+        """Total the records exactly, so that their order can't matter, and return the gradient's divisor."""
+        layout, timeout_s = exchange.layout, exchange.timeout_s
+        own = {name: _total([[float(value), 1, 1] for value in values]) for name, values in self._records.items()}
+        totals = exchange.channel.reduce(own, partial(_by_name, _total), _END, timeout_s)
+        if layout.pp_size > 1:  # Only one stage sees the loss and counts the tokens.
+            stages = open_channel(_layout.ranks_along(layout, "pp"), "stages", timeout_s)
+            totals = stages.reduce(totals, partial(_by_name, lambda found: found[-1]), _END, timeout_s)
+        counts = {name: count for name, (_, _, count) in totals.items()}
+        sums = {name: top / bottom for name, (top, bottom, _) in totals.items()}
+        self._weight = sums.pop(_WEIGHT, None)
+        if self._weight is not None and not 0 <= self._weight < math.inf:
+            raise ValueError(f"The weights add up to {self._weight}. Give add_weight() a count, such as of tokens.")
+        self._sums = sums
+        if self._weight is None:
+            self._means = {name: total / counts[name] for name, total in sums.items()}
+            return self.count * layout.sp_size
+        self._means = {name: total / self._weight if self._weight else math.nan for name, total in sums.items()}
+        return self._weight or 1.0  # With no tokens at all, the summed losses are zero, and so is their gradient.
+
+
+def _main_exchange() -> Exchange:
+    """The exchange among the replicas: the layout's, or without `init` that of the widest optimizer."""
+    if _layout.installed() is None and (live := live_exchanges()):
+        return max(live, key=lambda exchange: exchange.channel.size)
+    layout = _layout.current()
+    return exchange_of(open_channel(topology.of_layout(layout).data), layout)
+
+
+def _total(terms: list[list[Any]]) -> list[Any]:
+    """The exact sum of `[numerator, denominator, count]` terms."""
+    count = sum(term[2] for term in terms)
+    if special := [top for top, _, _ in terms if isinstance(top, float) and not math.isfinite(top)]:
+        return [sum(special), 1, count]
+    total = sum((Fraction(top) / bottom for top, bottom, _ in terms), Fraction())
+    return [total.numerator, total.denominator, count]
+
+
+def _by_name(combine: Any, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+    names = sorted({name for totals in by_rank for name in totals})
+    return {name: combine([totals[name] for totals in by_rank if name in totals]) for name in names}

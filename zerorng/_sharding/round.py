@@ -1,0 +1,199 @@
+"""A round: every rank's gradients from one backward pass, added to their owners' slices.
+
+Scheduled chunks go out during backward, in the agreed order, each as soon as its gradients are there. A rank that
+lacks a gradient sends -0.0, which changes no sum. At the end the ranks compare notes, and a second pass carries
+what the schedule did not expect: a newly unfrozen parameter, or a second gradient for a shared one.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from zerorng import _ops
+from zerorng._sharding.agreement import Position
+from zerorng._sharding.gradients import PLAIN
+from zerorng._sharding.masks import Flags, to_flags, to_mask, where
+from zerorng._sharding.order_watch import OrderWatch
+from zerorng._sharding.plan import Chunk, sum_dtype
+from zerorng._sharding.store import Store
+from zerorng.comm._channel import Channel
+from zerorng.comm._streams import SideStream
+from zerorng.comm._transport import Indices, Pipeline
+
+_WHAT = "the exchange of gradients"
+
+
+class _Pass:
+    """One optimizer's part of a pass over some of its parameters."""
+
+    def __init__(self, store: Store, covers: Flags, with_squares: bool) -> None:
+        self.store, self.covers = store, covers
+        self.chunks = store.schedule.chunks_for(covers)
+        self.awaited = set(where(covers))
+        self.taken: list[int] = []
+        self._sending = _ops.TensorTable(len(covers), store.peers.device)
+        gradients = store.gradients
+        self._fresh = ~gradients.present
+        # The norm can ride along if this pass writes every block that has a gradient, and each in one piece.
+        with_squares &= not (gradients.present & ~covers).any() and not any(c.splits_blocks for c in self.chunks)
+        self._squares = gradients.squares if with_squares else None
+        gradients.squares_are_current = with_squares
+        gradients.allocate(covers)
+        if with_squares:
+            gradients.squares.clear()
+        store.stream.follow()
+
+    def take(self, index: int) -> None:
+        """Move a held gradient into this pass."""
+        gradient = self.store.held.pop(index)
+        self.store.stream.follow(gradient)
+        self._sending.put(index, gradient)
+        self.awaited.remove(index)
+        self.taken.append(index)
+
+    def send(self, chunk: Chunk, pipeline: Pipeline) -> None:
+        """Start a chunk, and free the gradients that end in it."""
+        store, dtype = self.store, sum_dtype(chunk.dtype)
+        if chunk.widths.any():
+            fill = partial(_ops.pack, self._sending, chunk.pieces)
+            with torch.profiler.record_function("zerorng.reduce_scatter"), store.stream:
+                start = partial(store.peers.transport.scatter, chunk.widths, dtype, fill)
+                pipeline.submit(start, partial(self._add, chunk))
+            store.traffic.scattered(chunk.widths, dtype.itemsize)
+        for span in chunk.spans:
+            if span.is_last:
+                self._sending.drop(span.index)
+
+    def _add(self, chunk: Chunk, buffer: torch.Tensor, rows: Indices) -> None:
+        store = self.store
+        pieces = chunk.pieces_of(store.peers.data.position)
+        _ops.ordered_sum(store.gradients.slices, pieces, buffer, rows, self._fresh, self._sending, self._squares)
+
+
+class Round:
+    """`scheduled` are the optimizers whose chunks stream; `stores` are all that the ranks have, by key."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        stores: dict[str, Store],
+        scheduled: list[str],
+        position: Position,
+        watch: OrderWatch,
+        timeout_s: float,
+    ) -> None:
+        self._channel, self._stores, self._position, self._watch = channel, stores, position, watch
+        self._timeout_s = timeout_s
+        self._pipelines: dict[SideStream, Pipeline] = defaultdict(Pipeline)
+        self._arrivals: list[tuple[str, int]] = []
+        self._passes = {key: _Pass(stores[key], stores[key].schedule.covers, with_squares=True) for key in scheduled}
+        queues = [[(part, chunk) for chunk in part.chunks] for part in self._passes.values()]
+        self._queue = list(heapq.merge(*queues, key=_due))
+        self._next_chunk = self._next_span = 0
+        channel.unfinished = "a backward pass"
+
+    def arrive(self, store: Store, index: int) -> None:
+        """Send what can be sent, now that `store` holds a gradient for `index`."""
+        self._arrivals.append((store.key, index))
+        part = self._passes.get(store.key)
+        if part is None:
+            store.was_unexpected = True
+        elif index in part.awaited:
+            part.take(index)
+            while self._next_chunk < len(self._queue) and self._next_is_ready():
+                with self._channel.all_or_fail(_WHAT):
+                    self._send_next()
+
+    def finish(self, senders: list[Store]) -> None:
+        """Send the rest, with what `senders` hold, and wait until all of it has been added."""
+        with self._channel.all_or_fail(_WHAT):
+            self._complete(senders)
+            notes = self._compare_notes(senders)
+            used = {key: self._received(key, taken) for key, (taken, _, _) in notes.items()}
+            late = {key: to_flags(int(held, 16), len(used[key])) for key, (_, held, _) in notes.items()}
+            self._passes = {key: _Pass(self._stores[key], late[key], False) for key in late if late[key].any()}
+            self._queue, self._next_chunk = [(part, c) for part in self._passes.values() for c in part.chunks], 0
+            self._complete(senders)
+            for key in self._passes:
+                used[key] |= self._received(key, notes[key][1])
+            self._review({key: (used[key], notes[key][2]) for key in notes})
+        self._channel.unfinished = None
+        for key in notes:
+            self._stores[key].reads.forget()
+            self._stores[key].show_present()
+
+    def _next_is_ready(self) -> bool:
+        part, chunk = self._queue[self._next_chunk]
+        while self._next_span < len(chunk.spans) and chunk.spans[self._next_span].index not in part.awaited:
+            self._next_span += 1
+        return self._next_span == len(chunk.spans)
+
+    def _send_next(self) -> None:
+        part, chunk = self._queue[self._next_chunk]
+        self._next_chunk, self._next_span = self._next_chunk + 1, 0
+        part.send(chunk, self._pipelines[part.store.stream])
+
+    def _complete(self, senders: list[Store]) -> None:
+        for part in self._passes.values():
+            if part.store in senders:
+                for index in sorted(part.awaited & part.store.held.tensors.keys()):
+                    part.take(index)
+        while self._next_chunk < len(self._queue):
+            self._send_next()
+        for stream, pipeline in self._pipelines.items():
+            with stream:
+                pipeline.drain()
+            stream.rejoin()
+
+    def _compare_notes(self, senders: list[Store]) -> dict[str, Any]:
+        """For each optimizer: what any rank sent, what any still holds, and whether any saw another order."""
+        notes = {}
+        for key, store in self._stores.items():
+            part, size = self._passes.get(key), len(store.members)
+            held = store.held.tensors if store in senders else {}
+            if part is not None or held:
+                taken = [] if part is None else part.taken
+                out_of_order = bool(self._arrivals) and taken != list(store.schedule.due)
+                notes[key] = [hex(to_mask(taken, size)), hex(to_mask(held, size)), out_of_order]
+        return dict(self._channel.reduce(notes, self._merge_notes, "the end of backward()", self._timeout_s))
+
+    def _merge_notes(self, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        merged = {}
+        for key in self._stores:
+            rows = [notes.get(key, ["0", "0", False]) for notes in by_rank]
+            if any(key in notes for notes in by_rank):
+                taken, held = ([int(row[column], 16) for row in rows] for column in (0, 1))
+                unions = [self._watch.add_pass(self._stores[key], self._position, masks) for masks in (taken, held)]
+                merged[key] = [*map(hex, unions), any(row[2] for row in rows)]
+        return merged
+
+    def _received(self, key: str, mask: str) -> Flags:
+        store, phase = self._stores[key], self._position[0]
+        used = to_flags(int(mask, 16), len(store.members))
+        if phase % 2:
+            store.gradients.received(used, phase, math.nan)  # The loop's end gives the divisor.
+        else:
+            store.gradients.received(used, PLAIN, self._channel.size)
+        return used
+
+    def _review(self, outcomes: dict[str, tuple[Flags, bool]]) -> None:
+        """Learn a better order, if some schedule asks for it."""
+        schedules = {key: self._stores[key].schedule for key in outcomes}
+        if not np.any([schedules[key].note_round(used, odd) for key, (used, odd) in outcomes.items()]):
+            return
+        order = list(dict.fromkeys(self._arrivals))
+        order = self._channel.reduce(order, partial(max, key=len), "the order of gradients", self._timeout_s)
+        for key, schedule in schedules.items():
+            schedule.learn({index: turn / len(order) for turn, (owner, index) in enumerate(order) if owner == key})
+
+
+def _due(entry: tuple[_Pass, Chunk]) -> float:
+    part, chunk = entry
+    return part.store.schedule.due[chunk.spans[-1].index]

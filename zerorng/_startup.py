@@ -1,0 +1,165 @@
+"""Starting a job: the process group, the mesh, the device and the seed."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from zerorng import _layout, rng
+from zerorng._layout import Layout
+from zerorng._messages import inform
+from zerorng._sharding import topology
+from zerorng._torch_private import local_tensor
+from zerorng.comm._bounded import Collectives
+from zerorng.comm._channel import open_channel, world_channel
+from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes
+from zerorng.rng import _hooks as rng_hooks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def init(
+    seed: int | None = None,
+    *,
+    tensor_parallel: int = 1,
+    mesh: DeviceMesh | None = None,
+    device: torch.device | str | None = None,
+    deterministic: bool = False,
+) -> Layout:
+    """Join the job, and seed Python, NumPy and torch. Every rank calls it, before building the model.
+
+    It uses the process group that exists, else starts torchrun's, else runs alone.
+
+    Args:
+        seed: From 0 to 2**64 - 1, equal on all ranks. With None, one is drawn, agreed on and logged.
+        tensor_parallel: How many neighbouring ranks form a tensor group. The mesh is then ("dp", "tp").
+        mesh: Instead of that, a DeviceMesh with dimensions named from "dp", "sp", "pp" and "tp".
+        device: By default this rank's accelerator, if there is one, or else the CPU.
+        deterministic: Call `rng.set_deterministic()`, which also pins the threads of each rank.
+    """
+    if deterministic:
+        rng.set_deterministic()  # First, because some of it works only before CUDA starts.
+    chosen = _choose_device(device, mesh)
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        _start_process_group(chosen)
+    seed = _agree(seed, tensor_parallel, mesh, deterministic)
+
+    rank, size = _layout.world()
+    if mesh is None and dist.is_initialized():
+        from torch.distributed.device_mesh import init_device_mesh
+
+        shape = {"dp": size // tensor_parallel} | ({"tp": tensor_parallel} if tensor_parallel > 1 else {})
+        mesh = init_device_mesh(chosen.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    layout = Layout(rank, size, chosen) if mesh is None else _layout.from_mesh(mesh, chosen)
+    _layout.install(layout)
+    rng_hooks.start(seed, layout)
+    return layout
+
+
+def broadcast_module(
+    module: torch.nn.Module,
+    *,
+    buffers_only: bool = False,
+    process_group: dist.ProcessGroup | None = None,
+    max_chunk_bytes: int | str | None = None,
+) -> None:
+    """Copy the first replica's parameters and buffers to the other replicas. Every rank must call it.
+
+    An optimizer does this for its own parameters when it is built. This is for the rest: frozen layers that it does
+    not hold, and buffers such as BatchNorm's, which differ between replicas once they train.
+    """
+    params = {} if buffers_only else dict(module.named_parameters())
+    tensors = dict(itertools.chain(params.items(), module.named_buffers()))
+    channel = open_channel(topology.resolve(list(module.parameters()), False, process_group, None).data)
+    device = next((local_tensor(tensor).device for tensor in tensors.values()), torch.device("cpu"))
+    limit = default_chunk_bytes(device) if max_chunk_bytes is None else parse_chunk_bytes(max_chunk_bytes)
+    facts = {name: f"{tensor.dtype} {tuple(local_tensor(tensor).shape)}" for name, tensor in tensors.items()}
+    what = "zerorng.broadcast_module()"
+    channel.catch_up(what)
+    channel.require_equal(
+        {"max_chunk_bytes": limit, "order": list(facts)} | facts, what, "Build the same model on all."
+    )
+    Collectives(channel, limit).broadcast(tensors.values(), 0)
+
+
+def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -> torch.device:
+    if device is None:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        only_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        usable = found is not None and found.type != "mps" and not only_gloo
+        device = mesh.device_type if mesh is not None else found.type if found and usable else "cpu"
+    chosen = torch.device(device)
+    if chosen.type == "cpu":
+        return chosen
+    if chosen.index is None:
+        count = torch.accelerator.device_count()
+        index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index())) if count > 1 else 0
+        if index >= count:
+            raise ValueError(
+                f"This rank needs {chosen.type}:{index}, but the host has {count} such devices. "
+                'Start one rank a device, or pass device="cpu".'
+            )
+        chosen = torch.device(chosen.type, index)
+    torch.accelerator.set_device_index(chosen)
+    return chosen
+
+
+def _start_process_group(device: torch.device) -> None:
+    # After a restart, torchrun's store still holds the addresses of the ranks that died.
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    backend = (
+        "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    if device.type == "cpu":
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool) -> int:
+    """Check the arguments on all ranks, and return the job's seed."""
+    channel, what = world_channel(), "zerorng.init()"
+    refusal = None
+    try:
+        given = None if seed is None else rng_hooks.check_seed(seed)
+        _check_shape(tensor_parallel, mesh, channel.size)
+        facts = {"seed": given, "tensor_parallel": tensor_parallel, "deterministic": bool(deterministic)}
+        facts["mesh"] = None if mesh is None else f"{mesh.mesh_dim_names} {mesh.mesh.tolist()}"
+    except (TypeError, ValueError) as error:
+        refusal, facts = error, {"error": str(error)}
+    channel.catch_up(what)
+    try:
+        channel.require_equal(facts, what, "Pass the same on every rank: zerorng gives each its own streams.")
+    except ValueError:
+        if refusal is None:
+            raise
+    if refusal is not None:
+        raise refusal
+    if given is not None:
+        return given
+    drawn: int = channel.reduce(rng.random_seed(), lambda seeds: seeds[0], what)
+    inform(f"No seed was given, so this run uses seed={drawn}.")
+    return drawn
+
+
+def _check_shape(tensor_parallel: Any, mesh: Any, world_size: int) -> None:
+    if isinstance(tensor_parallel, bool) or not isinstance(tensor_parallel, int) or tensor_parallel < 1:
+        raise ValueError(f"tensor_parallel={tensor_parallel!r} must be a whole number of ranks, at least 1.")
+    if world_size % tensor_parallel:
+        raise ValueError(
+            f"tensor_parallel={tensor_parallel} does not divide the world size of {world_size}. "
+            f"Start a multiple of {tensor_parallel} ranks, as with torchrun --nproc-per-node {tensor_parallel}."
+        )
+    if mesh is None:
+        return
+    if not hasattr(mesh, "mesh_dim_names"):
+        raise TypeError(f"mesh={mesh!r} is not a DeviceMesh. Make one with init_device_mesh().")
+    if tensor_parallel != 1:
+        raise ValueError(f'Both mesh and tensor_parallel={tensor_parallel} were given. Give the mesh a "tp" dimension.')
+    _layout.from_mesh(mesh, torch.device("cpu"))

@@ -1,0 +1,134 @@
+"""Updates by zerorng's own kernels: which classes and options they cover, and the state that they work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from zerorng import _ops
+from zerorng._sharding.gradients import Gradients
+from zerorng._sharding.members import Member
+from zerorng._sharding.weights import Weights
+from zerorng.comm._transport import Indices
+from zerorng.optim._inner import State
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One kernel. `coefficients` takes a group and the number of the step, counted from 1."""
+
+    kernel: str
+    counts_steps: bool
+    covers: Callable[[Group], bool]
+    moments: Callable[[Group], tuple[str, ...]]
+    coefficients: Callable[[Group, float], tuple[float, ...]]
+
+
+_ADAM = Rule(
+    kernel="adam",
+    counts_steps=True,
+    covers=lambda group: not group["amsgrad"],
+    moments=lambda group: ("exp_avg", "exp_avg_sq"),
+    coefficients=lambda group, step: _ops.adam_coefficients(
+        **{key: float(group[key]) for key in ("lr", "eps", "weight_decay")},
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        decoupled=group["decoupled_weight_decay"],
+        maximize=group["maximize"],
+        step=step,
+    ),
+)
+_SGD = Rule(
+    kernel="sgd",
+    counts_steps=False,
+    covers=lambda group: True,
+    moments=lambda group: ("momentum_buffer",) if group["momentum"] else (),
+    coefficients=lambda group, step: _ops.sgd_coefficients(
+        **{key: float(group[key]) for key in ("lr", "momentum", "dampening", "weight_decay")},
+        nesterov=group["nesterov"],
+        maximize=group["maximize"],
+        first_step=step == 1,
+    ),
+)
+RULES: dict[type, Rule] = {torch.optim.Adam: _ADAM, torch.optim.AdamW: _ADAM, torch.optim.SGD: _SGD}
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Fused:
+    """Works on the tensors in `optimizer.state`, which are torch's own, so a program may read or replace them."""
+
+    def __init__(self, rule: Rule, members: list[Member], weights: Weights, gradients: Gradients, whole: bool) -> None:
+        self._rule, self._members, self._weights, self._whole = rule, members, weights, whole
+        device = weights.params.device
+        self._moments = (_ops.TensorTable(0, device), _ops.TensorTable(0, device))
+        self._tables = _ops.UpdateTables(weights.params, gradients.slices, weights.masters, *self._moments)
+        self.grow()
+
+    def grow(self) -> None:
+        for table in self._moments:
+            table.grow(len(self._members))
+        # Each state's "step" is a view of one array, which counts them all in one operation.
+        self._steps = np.zeros(len(self._members), dtype=np.float32)
+        self._step_views = torch.from_numpy(self._steps).unbind()
+
+    def forget(self) -> None:
+        """Let go of state that is about to be replaced."""
+        for table in self._moments:
+            for index in range(len(self._members)):
+                table.drop(index)
+        self.grow()
+
+    def prepare(
+        self, indices: list[int], groups: list[Group], state: State, divisor: float, clip: float
+    ) -> tuple[Callable[[Indices], None], list[int]]:
+        """Count a step. Returns a function that updates pieces, and the parameters that the kernel can't take."""
+        rule, members = self._rule, self._members
+        names = [rule.moments(group) if rule.covers(group) else None for group in groups]
+        taken, rest = [], []
+        for index in indices:
+            member = members[index]
+            moments = names[member.group]
+            if moments is None or member.dtype not in _DTYPES:
+                rest.append(index)
+                continue
+            taken.append(index)
+            if member.needs_master:
+                self._weights.master(index)
+            if moments:
+                self._bind(index, state.setdefault(member.param, {}), moments)
+
+        self._steps[taken] += 1
+        keys = list(zip([members[index].group for index in taken], self._steps[taken].tolist(), strict=True))
+        rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
+        row_of = np.full(len(members), -1, dtype=np.int64)
+        row_of[taken] = [rows[key] for key in keys]
+        return lambda pieces: _ops.update(rule.kernel, self._tables, pieces, coefficients, row_of, divisor, clip), rest
+
+    def _bind(self, index: int, own: dict[str, Any], names: tuple[str, ...]) -> None:
+        """Point the tables at a parameter's state, making what it lacks."""
+        if not self._rule.counts_steps:
+            self._steps[index] = own.get(names[0]) is not None
+        elif own.get("step") is not self._step_views[index]:
+            self._steps[index] = float(own.get("step", 0))
+            own["step"] = self._step_views[index]
+        for name, table in zip(names, self._moments, strict=False):
+            tensor = own.get(name)
+            if tensor is None or tensor is not table.tensors[index]:
+                member = self._members[index]
+                shape = tuple(member.shape) if self._whole else (member.stop - member.start,)
+                if tensor is None:
+                    tensor = torch.zeros(shape, dtype=torch.float32, device=member.device)
+                elif tensor.shape != shape:
+                    raise ValueError(
+                        f"state[{name!r}] of {member.name} has shape {tuple(tensor.shape)}, but this rank holds a "
+                        f"slice of shape {shape}. To set whole tensors, use load_state_dict()."
+                    )
+                table.put(index, tensor.to(member.device, torch.float32).contiguous(), member.start)
+                own[name] = table.tensors[index]

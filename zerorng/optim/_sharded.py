@@ -1,0 +1,211 @@
+"""The optimizer as programs see it."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Literal, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import ParamsT
+
+from zerorng._torch_private import outside_compiler, state_dict_hooks
+from zerorng.optim import _state_dict, _step
+from zerorng.optim._core import Core
+from zerorng.optim._report import StepReport
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """Runs `optimizer_class` with its gradients and state spread over the replicas (ZeRO-2).
+
+    Every rank builds one on its own copy of the model, with no DDP. Keywords other than the ones below go to
+    `optimizer_class`.
+
+    Args:
+        max_chunk_bytes: A hard limit on the tensor of one collective: an int, or a string such as "16MiB".
+        max_grad_norm: Clip the gradient to this 2-norm, taken over all ranks, inside `step()`.
+        seed: Seed the random streams here, in a script that never calls `zerorng.init`.
+        process_group: The ranks that hold the same parameters. By default the layout's replicas, or the world.
+        nonfinite: On inf or NaN gradients all ranks "skip" the step and warn, or all "raise".
+        partition: "elements" or "tensors". A class that zerorng doesn't know must be given one.
+        transport: "auto", "shared_memory" or "process_group".
+        timeout: The longest wait for a peer, in seconds or as a timedelta. By default the process group's.
+        check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
+    """
+
+    _core: Core
+
+    def __init__(
+        self,
+        params: ParamsT,
+        optimizer_class: type[torch.optim.Optimizer],
+        *,
+        max_chunk_bytes: int | str | None = None,
+        max_grad_norm: float | None = None,
+        seed: int | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        nonfinite: Literal["skip", "raise"] = "skip",
+        partition: Literal["elements", "tensors"] | None = None,
+        transport: Literal["auto", "shared_memory", "process_group"] = "auto",
+        timeout: float | timedelta | None = None,
+        check_every: int | None = None,
+        **defaults: Any,
+    ) -> None:
+        options = {
+            "max_chunk_bytes": max_chunk_bytes,
+            "max_grad_norm": max_grad_norm,
+            "seed": seed,
+            "process_group": process_group,
+            "nonfinite": nonfinite,
+            "partition": partition,
+            "transport": transport,
+            "timeout": timeout,
+            "check_every": check_every,
+        }
+        # A bare Optimizer puts the groups in torch's normal form, and lends this one its tables of hooks.
+        bare = torch.optim.Optimizer.__new__(torch.optim.Optimizer)
+
+        def read_groups() -> list[dict[str, Any]]:
+            torch.optim.Optimizer.__init__(bare, params, {})
+            return bare.param_groups
+
+        self._core = Core(read_groups, optimizer_class, defaults, options, _step.Follower)
+        self.__setstate__({key: value for key, value in vars(bare).items() if key not in ("state", "param_groups")})
+        self.defaults = dict(self._core.inner.defaults)
+        weakref.finalize(self, self._core.abandon).atexit = False
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The real parameters and their hyperparameters, as in any optimizer."""
+        return self._core.groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._core.groups = groups
+
+    @property  # type: ignore[override]
+    def state(self) -> dict[torch.Tensor, Any]:
+        """This rank's slices of the state, by parameter. `state_dict()` has the whole."""
+        return self._core.slices.state
+
+    @state.setter
+    def state(self, state: dict[torch.Tensor, Any]) -> None:
+        entries = dict(state)
+        self._core.slices.state.clear()
+        self._core.slices.state.update(entries)
+
+    @property
+    def last_step(self) -> StepReport | None:
+        """What the last `step()` did; None before the first."""
+        return self._core.last_step
+
+    @property
+    def max_chunk_bytes(self) -> int:
+        """The limit in force."""
+        return self._core.chunk_bytes
+
+    @property
+    def transport(self) -> str:
+        """The transport in use: "shared_memory", "process_group", or "none" with one replica."""
+        self._core.require_open()
+        return self._core.store.peers.transport.name
+
+    @outside_compiler
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. Every rank must call it."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        _step.step(self._core)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradient. Every rank must do so between the same backward passes."""
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, and copy its weights from the first replica. Every rank must call it."""
+        self._core.add_group(lambda: super(ShardedOptimizer, self).add_param_group(param_group))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Add up this rank's gradients locally, in FP32, and send them once, with the next backward or step.
+
+        It saves traffic on slow links. It costs 4 bytes a parameter on every rank, and the rounding then depends
+        on the number of replicas.
+        """
+        self._core.require_training()
+        store = self._core.store
+        before, store.syncing = store.syncing, False
+        try:
+            yield
+        finally:
+            store.syncing = before
+
+    def full_grad(self, param: torch.Tensor) -> torch.Tensor | None:
+        """A copy of a parameter's whole averaged gradient, in FP32 or wider; None if it has none.
+
+        One rank may ask alone: the others answer at their next backward or step.
+        """
+        self._core.require_training()
+        for index, member in enumerate(self._core.members):
+            if member.param is param:
+                gradient = self._core.store.read("values", index)
+                return None if gradient is None else member.as_param(gradient)
+        raise ValueError(f"This optimizer does not hold that {type(param).__name__}. Pass one of its own parameters.")
+
+    def grad_norms(self, norm_type: float = 2.0) -> dict[str | int, float]:
+        """The norm of every gradient there is, by the parameter's name, or else its number in `state_dict()`.
+
+        One rank may ask alone, as for `full_grad`.
+        """
+        self._core.require_training()
+        store = self._core.store
+        store.read("norms", float(norm_type))
+        names = [name for group in self.param_groups for name in group.get("param_names", ())]
+        return {
+            names[index] if names else index: store.norm(index, float(norm_type))
+            for index, is_present in enumerate(store.gradients.present)
+            if is_present
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole state, on the CPU, which plain `torch.optim` loads. Any ranks may call it, or all."""
+        for hook in state_dict_hooks(self, "state_dict_pre"):
+            hook(self)
+        state_dict = _state_dict.gather(self._core)
+        for hook in state_dict_hooks(self, "state_dict_post"):
+            state_dict = hook(self, state_dict) or state_dict
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what `state_dict()` or a plain optimizer gave, at any number of ranks. Every rank must call it."""
+        state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
+        for hook in state_dict_hooks(self, "load_state_dict_pre"):
+            state_dict = hook(self, state_dict) or state_dict
+        _state_dict.load(self._core, state_dict)
+        for hook in state_dict_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """For code written for ZeroRedundancyOptimizer. `state_dict()` needs no preparation, on any rank `to`."""
+        self._core.require_open()
+
+    def close(self) -> None:
+        """Release the hooks, the state, and the channels if no other optimizer uses them. Every rank must call it."""
+        self._core.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A zerorng optimizer can't be copied or pickled: it holds one rank's slices, and connections to the "
+            "other ranks. Save optimizer.state_dict(), and load that into a new optimizer."
+        )
