@@ -59,6 +59,24 @@ def test_nothing_after_a_loop_depends_on_the_microbatches_run():
     assert afterwards[0] == afterwards[1] == afterwards[2]
 
 
+def test_loops_made_in_advance_do_not_share_draws():
+    def run(indices):
+        train_as()
+        draws = []
+        for _ in range(2):
+            _hooks.loop_started()
+        for _ in range(2):
+            for index in indices:
+                _hooks.microbatch_started(index)
+                draws.append(draw())
+            _hooks.loop_finished()
+        return draws, draw()
+
+    (inside, after), idle = run(range(2)), run([])
+    assert len({*inside, after}) == 5
+    assert idle == ([], after)
+
+
 def test_an_unseeded_process_is_left_alone():
     torch.manual_seed(3)
     before = _hooks.local_state()

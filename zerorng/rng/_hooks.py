@@ -81,13 +81,20 @@ def step_finished() -> None:
 def loop_started() -> None:
     """Tick the clock. The generators go on as they were until a micro-batch starts or the loop ends."""
     if tracker.run is not None:
-        tracker.run.clock += 1
+        tracker.run.clock, tracker.run.looped = tracker.run.clock + 1, False
+
+
+def _give_loop_its_own_clock(run: Run) -> None:
+    """Two loops that were both made before either ran would otherwise share a clock, and so their draws."""
+    if run.looped:
+        loop_started()
 
 
 def microbatch_started(index: int) -> None:
     """Re-key, so that the draws to come depend on the seed, the clock and `index` alone."""
     if (run := tracker.run) is None:
         return
+    _give_loop_its_own_clock(run)
     tracker.note_positions()
     outside = tracker.leave_loop()
     run.before_loop = (list(run.levels), outside)
@@ -98,9 +105,11 @@ def microbatch_started(index: int) -> None:
 
 def loop_finished() -> None:
     """Re-key, so that no later draw depends on which micro-batches this rank ran."""
-    if tracker.run is not None:
+    if (run := tracker.run) is not None:
+        _give_loop_its_own_clock(run)
         tracker.note_positions()
         tracker.move_on(carried=tracker.leave_loop())
+        run.looped = True
 
 
 def fingerprint() -> str:
@@ -130,7 +139,7 @@ def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:
             run = tracker.begin(Moment(seed, clock), Place.of(layout), "dropout")
     _settle(run, layout)
     carried = tracker.leave_loop()
-    run.seed, run.clock, run.loaded = seed, clock, True
+    run.seed, run.clock, run.loaded, run.looped = seed, clock, True, False
     run.levels[0] = Level("dropout")
     run.history.clear()
     tracker.frames.forget_manual_seeds()

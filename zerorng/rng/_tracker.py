@@ -34,6 +34,7 @@ class Run:
     loaded: bool = False  # the seed came from a checkpoint
     placed: bool = True  # false while `place` is a guess that the first optimizer may correct
     before_loop: tuple[list[Level], Frame] | None = None
+    looped: bool = False  # a loop has run at this clock
     rekeyings: int = 0
     opening: str = ""  # the stream that the last re-keying started
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
@@ -176,7 +177,7 @@ class Tracker:
         """End a step."""
         run = self.seeded_run()
         carried = self.leave_loop()
-        run.clock += 1
+        run.clock, run.looped = run.clock + 1, False
         run.history.clear()
         self.finish_building()
         self.move_on(carried=carried)
