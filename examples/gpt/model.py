@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
@@ -111,7 +111,7 @@ def split_over(model: GPT, mesh: DeviceMesh) -> None:
     heads_per_rank, left_over = divmod(model.config.heads, mesh.size())
     if left_over:
         raise ValueError(f"{mesh.size()} tensor ranks can't share {model.config.heads} heads. Use a multiple of it.")
-    for block in model.blocks:
+    for block in cast("list[Block]", model.blocks):
         plan = {
             "attention.qkv": ColwiseParallel(),
             "attention.out": RowwiseParallel(),

@@ -1,0 +1,57 @@
+"""`python -m examples.gpt`, or `torchrun --standalone --nproc-per-node 2 -m examples.gpt`."""
+
+from __future__ import annotations
+
+import json
+import signal
+import warnings
+
+import torch.distributed as dist
+
+from examples.gpt import report
+from examples.gpt.folder import RunFolder
+from examples.gpt.options import leave, parse
+from examples.gpt.text import load_corpus
+from examples.gpt.train import Trainer
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse(arguments)
+    warnings.filterwarnings("ignore", "PYTHONHASHSEED")  # Nothing here depends on the order of a set.
+    try:
+        corpus = load_corpus(options.data, options.context, options.encoding)
+        trainer = Trainer(options, corpus)
+        folder = RunFolder(options, corpus)
+        trainer.losses = folder.resume(trainer.state)
+    except ValueError as error:  # Every rank has the same complaint, zerorng's included.
+        leave(f"error: {error}", 2)
+    layout, model, losses = trainer.layout, trainer.model, trainer.losses
+
+    def say(text: str) -> None:
+        if layout.is_main:
+            print(text, flush=True)
+
+    say(f"Text: {corpus.name}, {len(corpus.train):,} characters to train on, {len(corpus.alphabet)} distinct")
+    say(f"Model: {sum(p.numel() for p in model.parameters()):,} parameters in {options.dtype}")
+    say(f"Ranks: {layout.dp_size} replica(s) x {layout.tp_size} tensor rank(s), on {layout.device.type}")
+    say(f"Folder: {folder.path}" + (f", resuming after step {len(losses)}" if losses else ""))
+    if not trainer.train(folder):
+        leave(f"Saved after step {len(losses)}. Run the same command to go on.", 128 + signal.SIGTERM)
+
+    model.eval()
+    memory = report.memory_table(trainer.optimizer, layout)
+    validation = report.validation_loss(model, corpus.validation, layout)
+    weight_hash = report.weight_hash(model)
+    say(f"\nSample:\n{report.sample(model, corpus, layout.device)}\n\n{memory}\n")
+    if layout.is_main:
+        report.plot_losses(losses, validation, folder.path / "loss.png")
+        results = {"weight_hash": weight_hash, "validation_loss": validation, "losses": losses}
+        (folder.path / "results.json").write_text(json.dumps(results))
+    say(f"Loss plot: {folder.path / 'loss.png'}\nValidation loss: {validation:.4f}\nWeight hash: {weight_hash}")
+    folder.finish(trainer.state, losses, layout.is_main)
+
+
+if __name__ == "__main__":
+    main()
+    if dist.is_initialized():
+        dist.destroy_process_group()
