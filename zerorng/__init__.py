@@ -1,6 +1,10 @@
 """A ZeRO-2 optimizer for PyTorch with seeding built in."""
 
 from zerorng import comm, data, nn, optim, rng
+from zerorng._checkpoint.errors import CheckpointError
+from zerorng._checkpoint.loading import load, load_without_rng
+from zerorng._checkpoint.runs import latest_checkpoint, prune_checkpoints
+from zerorng._checkpoint.saving import BackgroundSave, save, save_in_background
 from zerorng._errors import NonFiniteGradientError, PeerError, PeerTimeoutError, RankMismatchError
 from zerorng._layout import Layout
 from zerorng._sharding.microbatches import Microbatches, microbatches
@@ -11,6 +15,8 @@ from zerorng.optim._sharded import ShardedOptimizer
 __version__ = "0.1.0"
 
 __all__ = [
+    "BackgroundSave",
+    "CheckpointError",
     "Layout",
     "Microbatches",
     "NonFiniteGradientError",
@@ -23,8 +29,14 @@ __all__ = [
     "data",
     "init",
     "join",
+    "latest_checkpoint",
+    "load",
+    "load_without_rng",
     "microbatches",
     "nn",
     "optim",
+    "prune_checkpoints",
     "rng",
+    "save",
+    "save_in_background",
 ]

@@ -1,0 +1,150 @@
+"""One rank's objects, as JSON and the tensors that it refers to. Nothing is copied, drawn or changed."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+import xxhash
+
+from zerorng._checkpoint import values
+from zerorng._checkpoint.datafile import Piece
+from zerorng._checkpoint.errors import CheckpointError
+from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
+from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, storable
+from zerorng._checkpoint.values import Node
+from zerorng._sharding.members import SPLIT
+from zerorng._torch_private import is_dtensor
+from zerorng.optim._core import Core
+from zerorng.optim._slices import element_range
+from zerorng.rng import _hooks as rng_hooks
+
+
+def core_of(value: Any) -> Core | None:
+    """The core of a sharded optimizer, behind whatever proxies a framework has put in front of it."""
+    while isinstance(value, torch.optim.Optimizer):
+        if isinstance(core := getattr(value, "_core", None), Core):
+            return core
+        value = getattr(value, "optimizer", None)
+    return None
+
+
+def cores_of(objects: dict[str, Any]) -> list[Core]:
+    return [core for core in map(core_of, objects.values()) if core is not None]
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, torch.nn.Module):
+        return MODULE
+    if isinstance(value, torch.optim.Optimizer):
+        return OPTIMIZER
+    is_stateful = callable(getattr(value, "state_dict", None)) or isinstance(value, torch.Generator)
+    return STATEFUL if is_stateful else VALUE
+
+
+def class_of(value: Any) -> str:
+    if (core := core_of(value)) is not None:
+        return core.class_name
+    while isinstance(value, torch.optim.Optimizer) and hasattr(value, "optimizer"):
+        value = value.optimizer
+    return type(value).__name__
+
+
+def state_of(value: Any) -> Any:
+    return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
+
+
+def plain_key(key: Any) -> Any:
+    """A module's key as it would be without torch.compile."""
+    return key.replace("_orig_mod.", "") if isinstance(key, str) else key
+
+
+def parameters_of(optimizer: Any, objects: dict[str, Any]) -> list[Parameter]:
+    """An optimizer's parameters, named as in the modules that are saved or loaded with it."""
+    modules = [value for value in objects.values() if isinstance(value, torch.nn.Module)]
+    names = {id(param): plain_key(key) for module in modules for key, param in module.named_parameters()}
+    return [
+        Parameter(names.get(id(param)), tuple(param.shape), group.get("tensor_parallel") == SPLIT)
+        for group in optimizer.param_groups
+        for param in group["params"]
+    ]
+
+
+class Capture:
+    """`held` has the tensors that other ranks may hold too, by content. `pieces` has this rank's optimizer slices.
+
+    Ranks with equal `keys` hold one variant of an object. The replicas of a sharded optimizer share a variant, and
+    each adds the entries of `states` for the parameters whose first slice it has.
+    """
+
+    def __init__(self, objects: dict[str, Any]) -> None:
+        self.held: dict[str, torch.Tensor] = {}
+        self.pieces: list[Piece] = []
+        self.described: dict[str, dict[str, Any]] = {}
+        self.variants: dict[str, dict[str, Any]] = {}
+        self.keys: dict[str, str] = {}
+        self.states: dict[str, list[Node]] = {}
+        self._ids: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
+        for name, value in objects.items():
+            if (core := core_of(value)) is not None:
+                self.variants[name] = self._sharded(name, core) | {"parameters": parameters_of(value, objects)}
+                self.keys[name] = f"replicas of rank {core.topology.data[0]}"
+            else:
+                self.variants[name] = self._whole(name, value, objects)
+                self.keys[name] = xxhash.xxh3_128_hexdigest(json.dumps(self.variants[name]).encode())
+        self.random = {"state": values.encode(rng_hooks.local_state(), "the random state", self._hold)}
+        self._ids.clear()
+
+    def _whole(self, name: str, value: Any, objects: dict[str, Any]) -> dict[str, Any]:
+        kind = kind_of(value)
+        if kind == STATEFUL and not isinstance(value, torch.Generator) and not hasattr(value, "load_state_dict"):
+            raise CheckpointError(f"{name} has no load_state_dict(). Pass {name}.state_dict() as a plain value.")
+        state = value if kind == VALUE else state_of(value)
+        variant = {"state": values.encode(state, name, self._hold)}
+        if kind == MODULE:
+            parameters = {plain_key(key) for key, _ in value.named_parameters(remove_duplicate=False)}
+            buffers = {plain_key(key) for key, _ in value.named_buffers(remove_duplicate=False)} - parameters
+            variant["buffers"] = [key for key in state if plain_key(key) in buffers]
+        elif kind == OPTIMIZER:
+            variant["parameters"] = parameters_of(value, objects)
+        return variant
+
+    def _sharded(self, name: str, core: Core) -> dict[str, Any]:
+        core.require_open()
+        self.states[name] = []
+        for index, (member, part) in enumerate(zip(core.members, core.slices.export(), strict=True)):
+            start, stop = element_range(member)
+            entries = []
+            for key, tensor in part.sliced.items():
+                tensor_id = f"{name}/{core.topology.data[0]}/{index}/{key}"
+                if tensor.numel() != stop - start:
+                    raise CheckpointError(f"{name}'s {key!r} for {member.name} is not the size of this rank's slice.")
+                if stop > start:
+                    self.pieces.append(Piece(tensor_id, start, stop, tensor.detach()))
+                if start == 0 or not member.shape.numel():
+                    entries.append([key, self._describe(tensor_id, tensor.dtype, member.param)])
+            if start == 0 and (part.whole or part.sliced):
+                whole = values.encode(part.whole, name, self._hold, ("state", index))["dict"]
+                self.states[name].append([index, {"dict": whole + entries}])
+        groups = values.encode(core.describe_groups(), name, self._hold, ("param_groups",))
+        return {"state": {"dict": [["state", {"dict": []}], ["param_groups", groups]]}}
+
+    def _hold(self, tensor: torch.Tensor) -> Node:
+        local, shape = storable(tensor), box_of(tensor).shape
+        if (address := (address_of(local), shape)) not in self._ids:
+            self._ids[address] = content_id(local, shape), local  # Kept alive, or another could take its address.
+        tensor_id = self._ids[address][0]
+        self.held[tensor_id] = local
+        return self._describe(tensor_id, local.dtype, tensor)
+
+    def _describe(self, tensor_id: str, dtype: torch.dtype, like: torch.Tensor) -> Node:
+        box = box_of(like)
+        self.described[tensor_id] = {"dtype": dtype_name(dtype), "shape": box.shape}
+        return {"shard": [tensor_id, box.offset, tuple(like.shape)]} if is_dtensor(like) else {"tensor": tensor_id}
+
+
+def with_states(variant: dict[str, Any], states: list[Node]) -> dict[str, Any]:
+    """A sharded optimizer's variant, with the entries that its replicas sent."""
+    _, groups = variant["state"]["dict"]
+    return variant | {"state": {"dict": [["state", {"dict": sorted(states, key=lambda pair: pair[0])}], groups]}}

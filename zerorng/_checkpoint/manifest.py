@@ -1,0 +1,275 @@
+"""manifest.json: what a checkpoint holds, and where. Nothing in it is used before all of it has been checked."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from zerorng._checkpoint import values
+from zerorng._checkpoint.errors import CheckpointError, MissingCheckpointError
+from zerorng._checkpoint.places import Places
+from zerorng._checkpoint.tensors import BLOCK_BYTES, STORED_AS, Box
+from zerorng._checkpoint.values import Keys, Node
+
+NAME, FORMAT, VERSION = "manifest.json", "zerorng-checkpoint", 1
+MODULE, OPTIMIZER, STATEFUL, VALUE = KINDS = ("module", "optimizer", "stateful", "value")
+MAX_BYTES = 1 << 30
+CHECKSUM_BYTES = 8
+_MAX_NESTING = 4 * values.MAX_DEPTH + 16
+_MAX_COUNT = 1 << 62
+_HEAD = re.compile(rb'\{"format":"zerorng-checkpoint","version":\d+,"checksum":"([0-9a-f]{32})","order":(\d{1,19}),')
+
+
+class File(NamedTuple):
+    """One rank's safetensors file: a header, runs of elements, and a checksum for each block of each run."""
+
+    name: str
+    size: int
+    header_bytes: int
+    blocks: int
+    checksum: str  # of the header and the blocks' checksums
+
+
+class Run(NamedTuple):
+    """Consecutive elements of a tensor, in one file."""
+
+    file: int
+    start: int
+    stop: int
+    offset: int
+    first_block: int
+
+
+class Stored(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    runs: list[Run]
+
+
+class Leaf(NamedTuple):
+    """A tensor in a value: the stored tensor `id` is the block `box` of one of shape `shape`."""
+
+    id: str
+    box: Box
+    shape: tuple[int, ...]
+    is_shard: bool
+
+
+class Parameter(NamedTuple):
+    """What an optimizer's parameter was."""
+
+    name: str | None
+    shape: tuple[int, ...]
+    is_split: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """An object's state, as one or more ranks held it."""
+
+    state: Node
+    leaves: dict[Keys, Leaf]
+    parameters: list[Parameter]  # an optimizer's
+    buffers: frozenset[str]  # a module's keys that are not parameters
+
+
+class Entry(NamedTuple):
+    kind: str
+    class_name: str
+    by_rank: list[Variant]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    order: int
+    places: Places
+    files: list[File]
+    tensors: dict[str, Stored]
+    objects: dict[str, Entry]
+    random: Entry
+
+
+def file_name(save_id: str, rank: int) -> str:
+    return f"rank-{rank:05d}-{save_id}.safetensors"
+
+
+def blocks_in(size: int) -> int:
+    return -(-size // BLOCK_BYTES)
+
+
+def serialize(order: int, fields: dict[str, Any]) -> bytes:
+    """The file's bytes. Its checksum is taken with zeros in its own place."""
+    head = {"format": FORMAT, "version": VERSION, "checksum": "0" * 32, "order": order}
+    text = json.dumps(head | fields, separators=(",", ":"), allow_nan=False).encode()
+    return text.replace(b"0" * 32, xxhash.xxh3_128_hexdigest(text).encode(), 1)
+
+
+def open_regular(path: Path) -> int:
+    """A descriptor to read from. A pipe or a device in a file's place would block for ever."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(f"{path.name} is not a regular file")
+    return descriptor
+
+
+def peek_order(folder: Path) -> int | None:
+    """The `order` of the checkpoint in `folder`, from the first bytes alone; None if it doesn't look like one."""
+    try:
+        with open(open_regular(folder / NAME), "rb") as file:
+            head = _HEAD.match(file.read(256))
+    except OSError:
+        return None
+    return int(head[2]) if head and int(head[2]) < _MAX_COUNT else None
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        with open(open_regular(path), "rb") as file:
+            if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
+                raise CheckpointError(f"{path} has {size} bytes, and a manifest has at most {MAX_BYTES}.")
+            return parse(file.read(size), path)
+    except FileNotFoundError:
+        raise MissingCheckpointError(
+            f"There is no checkpoint at {folder}: {NAME} is missing. Give the path that zerorng.save() got, or "
+            "find one in a run's folder with zerorng.latest_checkpoint()."
+        ) from None
+    except NotADirectoryError:
+        raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder that zerorng.save() made.") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} can't be read: {error}.") from error
+
+
+class NewerFormatError(CheckpointError):
+    """The checkpoint may be good, but this version can't tell."""
+
+
+def parse(text: bytes, path: Path) -> Manifest:
+    """Check everything. Whatever `text` is, only CheckpointError is raised."""
+    try:
+        _require(_nesting(text) <= _MAX_NESTING, f"it is nested more than {_MAX_NESTING} deep")
+        fields = json.loads(text.decode())
+        _require(fields["format"] == FORMAT, "it is not zerorng's")
+        if _count(fields["version"]) > VERSION:
+            raise NewerFormatError(
+                f"{path} has format version {fields['version']}, and this zerorng reads up to {VERSION}. "
+                "Upgrade zerorng."
+            )
+        head = _HEAD.match(text)
+        blank = head and text[: head.start(1)] + b"0" * 32 + text[head.end(1) :]
+        _require(blank and xxhash.xxh3_128_hexdigest(blank) == fields["checksum"], "its checksum is wrong")
+        _require(fields["version"] == VERSION, "its version is 0")
+        return _manifest(fields)
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        why = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
+        raise CheckpointError(f"{path} is damaged: {why:.200}. Use another checkpoint.") from error
+
+
+def leaf_of(node: Node, tensors: dict[str, Stored]) -> Leaf:
+    if "tensor" in node:
+        shape = tensors[node["tensor"]].shape
+        return Leaf(node["tensor"], Box.whole(shape), shape, is_shard=False)
+    tensor_id, offset, whole = node["shard"]
+    box, shape = Box(tuple(map(_count, offset)), tensors[tensor_id].shape), _shape(whole)
+    _require(all(at + size <= end for at, size, end in zip(*box, shape, strict=True)), "a shard is out of bounds")
+    return Leaf(tensor_id, box, shape, is_shard=True)
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
+    save_id = fields["id"]
+    _require(re.fullmatch("[0-9a-f]{16}", save_id), "its id is malformed")
+    places = Places.from_json(fields["layout"])
+    files = [
+        File(file["name"], *(_count(file[key]) for key in File._fields[1:4]), _text(file["checksum"]))
+        for file in fields["files"]
+    ]
+    _require(len(files) == len(places.coordinates), "it does not list one file a rank")
+    for rank, file in enumerate(files):
+        _require(file.name == file_name(save_id, rank), f"{file.name!r:.80} is not the name of rank {rank}'s file")
+        _require(file.header_bytes + CHECKSUM_BYTES * file.blocks <= file.size, f"{file.name} is too short")
+    tensors = {key: _stored(tensor, files) for key, tensor in fields["tensors"].items()}
+    claimed = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
+    _require(claimed <= sum(file.size for file in files), "its tensors are larger than its files")
+    objects = {name: _entry(entry, len(files), tensors) for name, entry in fields["objects"].items()}
+    random = _entry(fields["random"], len(files), tensors)
+    return Manifest(save_id, _count(fields["order"]), places, files, tensors, objects, random)
+
+
+def _stored(fields: dict[str, Any], files: list[File]) -> Stored:
+    _require(fields["dtype"] in STORED_AS, f"the dtype {fields['dtype']!r:.40} is unknown")
+    dtype, shape = getattr(torch, fields["dtype"]), _shape(fields["shape"])
+    runs, covered = [Run(*map(_count, run)) for run in fields["runs"]], 0
+    for run in runs:
+        file, size = files[run.file], (run.stop - run.start) * dtype.itemsize
+        _require(covered == run.start < run.stop, "a tensor's runs leave a gap or overlap")
+        inside = file.header_bytes <= run.offset <= file.size - CHECKSUM_BYTES * file.blocks - size
+        _require(inside and run.first_block + blocks_in(size) <= file.blocks, "a run lies outside its file")
+        covered = run.stop
+    _require(covered == math.prod(shape), "a tensor's runs do not cover it")
+    return Stored(dtype, shape, runs)
+
+
+def _entry(fields: dict[str, Any], ranks: int, tensors: dict[str, Stored]) -> Entry:
+    _require(fields["kind"] in KINDS, f"the kind {fields['kind']!r:.40} is unknown")
+    variants = [_variant(variant, tensors) for variant in fields["variants"]]
+    _require(len(fields["ranks"]) == ranks, "an object lacks some ranks' state")
+    return Entry(fields["kind"], _text(fields["class"]), [variants[_count(index)] for index in fields["ranks"]])
+
+
+def _variant(fields: dict[str, Any], tensors: dict[str, Stored]) -> Variant:
+    leaves: dict[Keys, Leaf] = {}
+
+    def note(keys: Keys, node: Node) -> object:
+        leaves[keys] = leaf_of(node, tensors)
+        return object()
+
+    values.decode(fields["state"], note)
+    parameters = [
+        Parameter(None if name is None else _text(name), _shape(shape), bool(is_split))
+        for name, shape, is_split in fields.get("parameters", ())
+    ]
+    return Variant(fields["state"], leaves, parameters, frozenset(map(_text, fields.get("buffers", ()))))
+
+
+def _nesting(text: bytes) -> int:
+    """How deep the brackets go. The JSON parser recurses, so this comes first."""
+    outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+    brackets = outside_strings.translate(steps, bytes(set(range(256)) - set(b"[{]}")))
+    return int(np.frombuffer(brackets, np.int8).cumsum(dtype=np.int32).max(initial=0))
+
+
+def _require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
+
+
+def _count(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < _MAX_COUNT:
+        raise ValueError(f"{value!r:.40} is not a count")
+    return value
+
+
+def _text(value: Any) -> str:
+    _require(isinstance(value, str), "a name is not a string")
+    return str(value)
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    _require(isinstance(sizes, list) and len(sizes) <= 64, "a shape is malformed")
+    _require(math.prod(_count(size) or 1 for size in sizes) < _MAX_COUNT // 16, "a shape is too large")
+    return tuple(sizes)

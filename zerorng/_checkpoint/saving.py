@@ -1,0 +1,110 @@
+"""`save` and `save_in_background`."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from zerorng._checkpoint.errors import CheckpointError
+from zerorng._checkpoint.team import Team
+from zerorng._checkpoint.writer import Save
+from zerorng._messages import logger
+from zerorng.comm._channel import open_channel
+
+_OUTCOME = "Earlier checkpoints are intact."
+_latest: BackgroundSave | None = None
+
+
+def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
+    """Write `objects` and the random state to the folder `path`. Every rank must call it.
+
+    An object with `state_dict` is saved by its state; anything else must be a plain value. When the call returns
+    the checkpoint is on the disk. Until then `path` holds what it held before, whatever happens.
+    """
+    team = Team.assemble("zerorng.save()", _OUTCOME)
+    Save(team, path, objects, first=_require_last_saved).finish(team)
+
+
+def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> BackgroundSave:
+    """As `save`, but return as soon as this rank has copied its share. A thread writes the copy.
+
+    The next save or load waits for it, and so does the end of the program. If it fails and `wait()` is never
+    called, the next save raises.
+    """
+    global _latest
+    team = Team.assemble("zerorng.save_in_background()", _OUTCOME)
+    begun = Save(team, path, objects, first=_require_last_saved)
+    try:
+        team.step(begun.copy)
+        channel = open_channel(team.channel.ranks, "save", team.timeout_s)
+    except BaseException:
+        begun.abandon()
+        raise
+    # Training does not wait for this, so its timeout says nothing about how long a disk may take.
+    _latest = BackgroundSave(begun, Team(channel, team.call, _OUTCOME, None))
+    return _latest
+
+
+class BackgroundSave:
+    """A save that may still be running. Its methods are not collective."""
+
+    def __init__(self, begun: Save, team: Team) -> None:
+        self.path: Path = begun.draft.path
+        self._folder = begun.draft.folder
+        self._error: Exception | None = None
+        self._is_reported = False
+        self._ended = threading.Event()
+        # Before the channels close at exit, also in a child of multiprocessing, which never runs atexit.
+        self._at_exit = multiprocessing.util.Finalize(None, self._ended.wait, exitpriority=10)
+        threading.Thread(target=self._run, args=(begun, team), name="zerorng-save").start()
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly."""
+        return self._ended.is_set()
+
+    def wait(self) -> None:
+        """Return once the checkpoint is on the disk, or raise what stopped it."""
+        self._ended.wait()
+        self._is_reported = True
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, begun: Save, team: Team) -> None:
+        try:
+            begun.finish(team)
+        except Exception as error:
+            self._error = error
+            if team.rank == 0:
+                logger.error("%s was not saved. %s", self.path, error)
+        finally:
+            self._ended.set()
+            self._at_exit.cancel()
+
+
+def await_background() -> None:
+    if _latest is not None:
+        _latest._ended.wait()
+
+
+def folder_being_written() -> Path | None:
+    return None if _latest is None or _latest.done() else _latest._folder
+
+
+def _require_last_saved() -> None:
+    await_background()
+    if _latest is not None and not _latest._is_reported:
+        try:
+            _latest.wait()
+        except CheckpointError as error:
+            raise CheckpointError(f"The save before this one, to {_latest.path}, was lost: {error}") from error
+
+
+def _forget() -> None:
+    global _latest
+    _latest = None
+
+
+os.register_at_fork(after_in_child=_forget)  # The thread does not live on in a forked child.
