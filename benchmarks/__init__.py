@@ -1,0 +1,1 @@
+"""zerorng beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,125 @@
+"""Two hosts on one machine: network namespaces that reach each other and nothing else. It takes root."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+INTERFACE = "wire"
+HEADER_BYTES = 66  # of Ethernet, IP and TCP with timestamps
+ADDRESSES = ("10.213.0.1", "10.213.0.2")
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The namespaces' names. Host i has `ADDRESSES[i]` on `INTERFACE`."""
+
+    names: tuple[str, str]
+
+    def cut(self) -> None:
+        """Drop every packet from now on, with no word to either side, as a pulled cable between switches does."""
+        for name, peer in zip(self.names, reversed(ADDRESSES), strict=True):
+            _ip(name, f"neighbour replace {peer} lladdr 02:00:00:00:00:00 dev {INTERFACE} nud permanent")
+
+
+def obstacle(*, delayed: bool = False) -> str | None:
+    """Why `two_hosts` can't work here, or None."""
+    programs = ["ip", *(["vde_switch", "wirefilter"] if delayed else [])]
+    if missing := [program for program in programs if not shutil.which(program)]:
+        return f"{' and '.join(missing)} can't be found"
+    if os.geteuid() != 0:
+        return "only root can make network namespaces"
+    try:
+        with _namespace():
+            return None
+    except subprocess.CalledProcessError:
+        return "this system does not allow network namespaces"
+
+
+@contextlib.contextmanager
+def two_hosts(delay_ms: float = 0) -> Iterator[Hosts]:
+    """Hosts joined by a veth pair, or by a line that delays each direction. All is removed at the end."""
+    with contextlib.ExitStack() as stack:
+        first, second = (stack.enter_context(_namespace()) for _ in range(2))
+        if delay_ms:
+            stack.enter_context(_delay_line((first, second), delay_ms))
+        else:
+            _ip(first, f"link add {INTERFACE} type veth peer name {INTERFACE} netns {second}")
+        for name, address in zip((first, second), ADDRESSES, strict=True):
+            _ip(name, f"address add {address}/30 dev {INTERFACE}", f"link set {INTERFACE} up", "link set lo up")
+        yield Hosts((first, second))
+
+
+@contextlib.contextmanager
+def running(namespace: str, command: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """A program inside a namespace. It gets SIGTERM at the end, which torchrun passes on to its workers."""
+    with subprocess.Popen(["ip", "netns", "exec", namespace, *command], **options) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+
+
+def sent() -> tuple[int, int]:
+    """The bytes and packets that this process's host has sent to the other; zeros outside `two_hosts`."""
+    counters = psutil.net_io_counters(pernic=True).get(INTERFACE)
+    return (counters.bytes_sent, counters.packets_sent) if counters else (0, 0)
+
+
+def await_true(condition: Callable[[], bool], what: str, limit_s: float = 10) -> None:
+    deadline = time.monotonic() + limit_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {limit_s:g} s for {what}.")
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def _namespace() -> Iterator[str]:
+    name = f"zerorng-{secrets.token_hex(4)}"
+    subprocess.run(["ip", "netns", "add", name], check=True, capture_output=True)
+    try:
+        yield name
+    finally:
+        subprocess.run(["ip", "netns", "delete", name], check=True)
+
+
+@contextlib.contextmanager
+def _delay_line(hosts: tuple[str, str], delay_ms: float) -> Iterator[None]:
+    """Each host's veth is bridged to a tap, and VDE's wirefilter joins the taps, so the kernel needs no netem."""
+    with contextlib.ExitStack() as stack:
+        middle = stack.enter_context(_namespace())
+        for side, host in enumerate(hosts):
+            _ip(
+                middle,
+                f"link add bridge{side} up type bridge",
+                f"link add veth{side} type veth peer name {INTERFACE} netns {host}",
+                f"tuntap add tap{side} mode tap",
+                f"link set veth{side} master bridge{side} up",
+                f"link set tap{side} master bridge{side} txqueuelen 10000 up",
+            )
+        switch = Path(stack.enter_context(tempfile.TemporaryDirectory()), "switch")
+        quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}  # Both stop when their input ends.
+        stack.enter_context(running(middle, ["vde_switch", "--hub", "--tap", "tap0", "--sock", str(switch)], **quiet))
+        await_true((switch / "ctl").exists, "vde_switch to start")
+        stack.enter_context(running(middle, ["wirefilter", "-v", f"{switch}:tap://tap1", "-d", str(delay_ms)], **quiet))
+        yield
+
+
+def _ip(namespace: str, *commands: str) -> None:
+    subprocess.run(["ip", "-netns", namespace, "-batch", "-"], input="\n".join(commands), text=True, check=True)

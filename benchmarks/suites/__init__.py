@@ -1,0 +1,18 @@
+"""The suites, by name. Each takes the settings, and writes to a report."""
+
+from benchmarks.suites import chunks, hosts, peers, plan, scale, soak
+
+SUITES = {
+    "step": peers.step,
+    "bf16": peers.bf16,
+    "accumulate": peers.accumulate,
+    "tiny": peers.tiny,
+    "heavy": peers.heavy,
+    "single": peers.single,
+    "scale": scale.scale,
+    "soak": soak.soak,
+    "chunks": chunks.chunks,
+    "plan": plan.plan,
+    "hosts": hosts.hosts,
+    "gpu": peers.gpu,
+}

@@ -1,0 +1,87 @@
+"""Two hosts with a rank each, started by torchrun as two nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from benchmarks import network
+from benchmarks.contenders import PEERS, SHARDED_PEERS
+from benchmarks.rank import Entry
+from benchmarks.report import Report
+from benchmarks.settings import Settings
+from benchmarks.suites.peers import ahead, table
+from benchmarks.workload import Workload
+
+DELAY_MS = 2
+_ports = itertools.count(29500)  # Nothing else lives in the namespaces.
+
+
+def hosts(settings: Settings, report: Report) -> None:
+    """Two network namespaces, with and without 2 ms of delay. It takes root."""
+    _compare(settings, report, settings.workload(), delay_ms=0)
+    # The delay line copies every packet through two processes, on the cores that the ranks use, so it is slow.
+    _compare(settings, report, settings.workload(layers=2, width=256, vocabulary=1024), DELAY_MS)
+
+
+def _compare(settings: Settings, report: Report, workload: Workload, delay_ms: float) -> None:
+    where = f"{delay_ms} ms of delay each way" if delay_ms else "no delay"
+    report.say(f"### With {where}")
+    if obstacle := network.obstacle(delayed=bool(delay_ms)):
+        report.say(f"Skipped, because {obstacle}.")
+        return
+    names = settings.chosen((*PEERS, "zerorng"), report)
+    with network.two_hosts(delay_ms) as pair:
+        entries = [Entry(name, workload) for name in names]
+        results = dict(zip(names, settings.race(entries, report, 4, 2, partial(_torchrun, pair)), strict=True))
+    # Each of two ranks must send half of the FP32 gradients, and half of the FP32 parameters.
+    ratios = {
+        name: [result.wire_bytes(header) / (4 * result.parameters) for header in (0, network.HEADER_BYTES)]
+        for name, result in results.items()
+    }
+    cells = {name: f"{whole:.3f} ({payload:.3f})" for name, (whole, payload) in ratios.items()}
+    table(results, report, **{"bytes sent / ring minimum (less headers)": cells})
+    report.say(
+        "Bytes are the interface's own count, with control messages and resent packets. Ethernet, IP and TCP headers "
+        "weigh little on a bare veth, whose packets reach 64 kB, and more on the delay line."
+    )
+    if "zerorng" in results:
+        whole, payload = ratios["zerorng"]
+        measured = f"{payload:.3f} times, or {whole:.3f} with headers, over {results['zerorng'].turns[0][0].transport}"
+        report.target(f"payload within 5% of the ring minimum, with {where}", measured, payload <= 1.05)
+    ahead(results, "zerorng", ("ddp",), "DDP", report, f", with {where}")
+    ahead(results, "zerorng", SHARDED_PEERS, "every sharded peer", report, f", with {where}")
+
+
+@contextlib.contextmanager
+def _torchrun(pair: network.Hosts, entry: Entry) -> Iterator[list[Connection]]:
+    """The ranks call back on Unix sockets, which have paths and so work across namespaces."""
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": network.INTERFACE, "OMP_NUM_THREADS": "1"}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={entry.ranks}", "--nproc-per-node=1"]
+    torchrun += [f"--master-addr={network.ADDRESSES[0]}", f"--master-port={next(_ports)}"]
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        log, listeners, agents = stack.enter_context((folder / "log").open("w")), [], []
+        for node, name in enumerate(pair.names):
+            listeners.append(stack.enter_context(socket.create_server(str(folder / str(node)), family=socket.AF_UNIX)))
+            command = [*torchrun, f"--node-rank={node}", "-m", "benchmarks.rank", str(folder / str(node))]
+            started = network.running(name, command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            agents.append(stack.enter_context(started))
+
+        def all_have_called() -> bool:
+            if any(agent.poll() is not None for agent in agents):
+                raise RuntimeError(f"torchrun ended early:\n{(folder / 'log').read_text()}")
+            return len(select.select(listeners, [], [], 0)[0]) == len(listeners)
+
+        network.await_true(all_have_called, "torchrun to start its ranks", 300)
+        yield [stack.enter_context(Connection(listener.accept()[0].detach())) for listener in listeners]
