@@ -1,0 +1,200 @@
+"""An `Accelerator` that shards gradients and optimizer state where Accelerate's own uses DDP."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from zerorng import _layout
+from zerorng._messages import warn
+from zerorng.integrations._convert import shard_in_place
+from zerorng.integrations._extras import importing
+from zerorng.integrations._options import check_options
+from zerorng.integrations._replica import Replica
+from zerorng.integrations._seeding import start_streams, start_training
+from zerorng.optim._join import join
+from zerorng.optim._sharded import ShardedOptimizer
+
+with importing("accelerate", "accelerate"):
+    import accelerate
+    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.utils import DDPCommunicationHookType, DistributedType, parse_flag_from_env
+
+    from zerorng.integrations import _accelerate_data
+
+__all__ = ["Accelerator"]
+
+# For each library that does the sharding itself: the Accelerator's arguments, and `accelerate launch`'s variable.
+_RIVALS = {
+    "DeepSpeed": (("deepspeed_plugin", "deepspeed_plugins"), "ACCELERATE_USE_DEEPSPEED"),
+    "FSDP": (("fsdp_plugin",), "ACCELERATE_USE_FSDP"),
+    "Megatron-LM": (("megatron_lm_plugin",), "ACCELERATE_USE_MEGATRON_LM"),
+}
+
+
+class Accelerator(accelerate.Accelerator):
+    """Takes `accelerate.Accelerator`'s arguments. `prepare` shards the optimizers, and wraps no model in DDP.
+
+    Args:
+        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`.
+    """
+
+    def __init__(self, *args: Any, zerorng_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        options = check_options(zerorng_options)
+        _refuse_rivals(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
+        super().__init__(*args, **kwargs)
+        self._adopt(options)
+
+    def _adopt(self, options: dict[str, Any]) -> None:
+        """The rest of the constructor. The Trainer calls it on the accelerator that it has built."""
+        _refuse_settings(self)
+        self._zerorng_options = options
+        self._replicas: list[Replica] = []
+        self._is_seeded = self._is_preparing = False
+        if "torch" in self.rng_types or self.device.type in self.rng_types:
+            warn(
+                f"rng_types={self.rng_types} copies rank 0's generator to all ranks when an epoch starts, so replicas "
+                "share that step's dropout masks. Leave it out: zerorng keeps samplers in step."
+            )
+
+    def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
+        """As in Accelerate. Every rank must call it."""
+        placements = [None] * len(args) if device_placement is None else list(device_placement)
+        if len(placements) != len(args):
+            raise ValueError(f"device_placement has {len(placements)} entries for {len(args)} objects. Give one each.")
+        # Optimizers go last. Their models must be on the device, and loaders must take the seeds that they always took.
+        order = sorted(range(len(args)), key=lambda place: isinstance(args[place], torch.optim.Optimizer))
+        self._is_preparing = True
+        try:
+            done = super().prepare(*(args[i] for i in order), device_placement=[placements[i] for i in order])
+        finally:
+            self._is_preparing = False
+        if any(isinstance(item, torch.nn.Module | torch.optim.Optimizer) for item in args):
+            self._cover_models()
+        return done if len(args) == 1 else tuple(done[order.index(place)] for place in range(len(args)))
+
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """As in Accelerate, without DDP. Every rank must call it, unless it is for evaluation."""
+        bare = getattr(model, "_orig_mod", model)
+        is_trained = not evaluation_mode and any(param.requires_grad for param in model.parameters())
+        if is_trained and all(replica.model is not bare for replica in self._replicas):
+            sync_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
+            self._replicas.append(Replica(bare, self._zerorng_options, sync_buffers))
+        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if is_trained:
+            self._cover_models()
+        return prepared
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        """Shard this very optimizer, so that its schedulers go on working. Every rank must call it."""
+        self._seed_once()
+        shard_in_place(_unwrap(optimizer), self._zerorng_options)
+        start_training()
+        # The state is on the parameters' device. Placing it would gather all of it on every rank.
+        prepared = super().prepare_optimizer(optimizer, device_placement=False)
+        self._cover_models()
+        return prepared
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Accelerate. A sampler that shuffles with a global generator gives all ranks one order."""
+        loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        _accelerate_data.keep_order_common(loader, len(self._dataloaders))
+        return loader
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """As in Accelerate, but the next step's dropout is that of the unbroken run."""
+        loader = super().skip_first_batches(dataloader, num_batches)
+        if num_batches:
+            _accelerate_data.spare_default_generator(loader)
+        return loader
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+        """`zerorng.join` over all that has been prepared. Buffers are synchronised when the block ends."""
+        shards = [shard for loader in self._dataloaders if (shard := _accelerate_data.shard_of(loader)) is not None]
+        with contextlib.ExitStack() as restore:
+            for shard in shards if even_batches is not None else ():
+                restore.callback(setattr, shard, "even_batches", shard.even_batches)
+                shard.even_batches = even_batches
+            for replica in self._replicas:
+                restore.callback(setattr, replica, "sync_buffers", replica.sync_buffers)
+                replica.sync_buffers = False
+            with join(*self._schedulers, *([] if self.scaler is None else [self.scaler])):
+                yield
+        for replica in self._replicas:
+            replica.broadcast_buffers()
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Accelerate. Only ranks that write the optimizers' state gather it."""
+        on_each_node = self.project_configuration.save_on_each_node
+        optimizers: list[Any] = self._optimizers
+        if not (self.is_local_main_process if on_each_node else self.is_main_process):
+            self._optimizers: list[Any] = []
+        try:
+            return super().save_state(*args, **kwargs)
+        finally:
+            self._optimizers = optimizers
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Accelerate, through the CPU: the device needs room for this rank's slices only."""
+        return super().load_state(*args, **{"map_location": "cpu", **kwargs})
+
+    def free_memory(self, *objects: Any) -> Any:
+        """As in Accelerate. The next optimizer starts from the script's latest seed."""
+        self._replicas, self._is_seeded = [], False
+        return super().free_memory(*objects)
+
+    def _seed_once(self) -> None:
+        if not self._is_seeded:
+            seed = start_streams(self._zerorng_options.get("seed"))
+            if self.dataloader_config.data_seed is None:  # It would be torch.initial_seed(), which every step changes.
+                self.dataloader_config = dataclasses.replace(self.dataloader_config, data_seed=seed % 2**63)
+            self._is_seeded = True
+
+    def _cover_models(self) -> None:
+        if self._is_preparing or not self._replicas:
+            return
+        if self.num_processes > 1:
+            self._seed_once()
+        optimizers = [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]
+        for replica in self._replicas:
+            replica.follow(optimizers)
+
+
+def _unwrap(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _refuse_rivals(arguments: Mapping[str, Any]) -> None:
+    for library, (names, variable) in _RIVALS.items():
+        given = [name for name in names if arguments.get(name) is not None]
+        if given or parse_flag_from_env(variable):
+            cure = f"Leave out {given[0]}" if given else f"Launch without it ({variable} is set; see accelerate config)"
+            raise ValueError(f"zerorng takes the place of {library}, and can't run with it. {cure}.")
+
+
+def _refuse_settings(accelerator: Accelerator) -> None:
+    if accelerator.distributed_type == DistributedType.XLA:
+        raise ValueError("zerorng does not run on XLA devices. Use accelerate.Accelerator there.")
+    config = accelerator.parallelism_config
+    if config is not None and config.total_size != config.dp_replicate_size:
+        raise ValueError(f"zerorng needs every rank to be a whole replica, but got {config}. Leave that out.")
+    handler = accelerator.ddp_handler
+    if handler is not None and handler.comm_hook != DDPCommunicationHookType.NO:
+        raise ValueError(f"comm_hook={handler.comm_hook} belongs to DDP, whose place zerorng takes. Leave it out.")
+    ranks = max(_layout.world()[1], int(os.environ.get("WORLD_SIZE", 1)))
+    if ranks != accelerator.num_processes:
+        raise ValueError(
+            f"The job has {ranks} ranks, but Accelerate sees {accelerator.num_processes}, so all would read the same "
+            "batches. On CPUs, pass cpu=True to the Accelerator, or use_cpu=True to TrainingArguments."
+        )

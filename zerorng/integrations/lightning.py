@@ -1,0 +1,129 @@
+"""A Lightning strategy that shards gradients and optimizer state where `DDPStrategy` replicates them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from zerorng import rng
+from zerorng.integrations._convert import shard_in_place
+from zerorng.integrations._extras import importing
+from zerorng.integrations._options import check_options
+from zerorng.integrations._replica import Replica, retire
+from zerorng.integrations._seeding import in_common_order, start_streams, start_training
+from zerorng.optim._sharded import ShardedOptimizer
+
+with importing("lightning", "lightning"):
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy
+
+__all__ = ["Strategy"]
+
+_RANDOM_STATES = "zerorng_random_states"  # in a checkpoint
+_ENDED = "The fit() that this optimizer belonged to has ended. Build a new optimizer in configure_optimizers()."
+_OF_THE_JOB = (
+    *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"),
+    *("process_group_backend", "timeout", "start_method"),
+)
+# These only tune DDP's own exchange, and change no result.
+_OF_DDP_TUNING = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "bucket_cap_mb")
+
+
+class Strategy(DDPStrategy):
+    """For `Trainer(strategy=Strategy())`. It shards the optimizers that `configure_optimizers` returns.
+
+    Other keywords are `DDPStrategy`'s, such as `timeout` and `start_method`.
+
+    Args:
+        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`.
+        broadcast_buffers: Copy rank 0's buffers to the other ranks after every step.
+    """
+
+    strategy_name = "zerorng"
+
+    def __init__(
+        self, *, zerorng_options: Mapping[str, Any] | None = None, broadcast_buffers: bool = True, **kwargs: Any
+    ) -> None:
+        self._zerorng_options = check_options(zerorng_options)
+        for name, value in kwargs.items():
+            if name not in _OF_THE_JOB + _OF_DDP_TUNING and value is not None:
+                raise ValueError(
+                    f"zerorng takes the place of DDP, so {name}={value!r} would have no effect. Leave it out, or put "
+                    "it in zerorng_options if it is one of zerorng's."
+                )
+        super().__init__(**{name: value for name, value in kwargs.items() if name in _OF_THE_JOB})
+        self._broadcast_buffers = broadcast_buffers
+        self._replica: Replica | None = None
+
+    def configure_ddp(self) -> None:
+        """Leave the model unwrapped."""
+        if self.model is None:
+            raise RuntimeError("The strategy has no model yet. Pass it to Trainer(strategy=...), and call fit().")
+        self._replica = Replica(self.model, self._zerorng_options, self._broadcast_buffers)
+        start_streams(self._zerorng_options.get("seed"))
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        """Shard the module's optimizers in place, so that its schedulers go on working."""
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers:
+            if optimizer.param_groups:  # For a module without optimizers, Lightning has a stand-in with none.
+                shard_in_place(optimizer, self._zerorng_options)
+        self.optimizers = self.optimizers  # Lightning's proxies derive from each optimizer's class: make them afresh.
+        start_training()
+        if self._replica is not None:
+            self._replica.follow(self._sharded_optimizers())
+
+    def process_dataloader(self, dataloader: object) -> object:
+        """Have a sampler that Lightning deals out give all ranks one order."""
+        for owner in (dataloader, getattr(dataloader, "batch_sampler", None)):
+            sampler = getattr(owner, "sampler", None)
+            if type(sampler) is DistributedSamplerWrapper:
+                sampler.__class__ = _CommonOrderSampler
+        return dataloader
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Key the batch's draws on the clock alone. After a resume, validation and loaders have drawn differently."""
+        rng.advance()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Add every rank's random state, unless only the weights are saved."""
+        if "optimizer_states" in checkpoint:
+            checkpoint = checkpoint | {_RANDOM_STATES: rng.gather_states()}
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Load the optimizers and the random state. A checkpoint of another strategy has only the first."""
+        for optimizer in self._sharded_optimizers():
+            _admit_assigned_groups(optimizer)
+        super().load_optimizer_state_dict(checkpoint)
+        if _RANDOM_STATES in checkpoint:
+            rng.load_states(checkpoint[_RANDOM_STATES])
+
+    def teardown(self) -> None:
+        """Hand the model back to plain torch, before Lightning moves it. The optimizers can still be saved."""
+        if self._replica is not None:
+            self._replica.release(_ENDED)
+            self._replica = None
+            for optimizer in self._sharded_optimizers():
+                retire(optimizer, _ENDED)
+        super().teardown()
+
+    def _sharded_optimizers(self) -> list[ShardedOptimizer]:
+        return [optimizer for optimizer in self.optimizers if isinstance(optimizer, ShardedOptimizer)]
+
+
+class _CommonOrderSampler(DistributedSamplerWrapper):
+    def __iter__(self) -> Iterator[Any]:
+        start = super().__iter__  # This runs the whole of the wrapped sampler.
+        return next(in_common_order(lambda: [start()], self.epoch))
+
+
+def _admit_assigned_groups(optimizer: ShardedOptimizer) -> None:
+    """On a resume, Lightning's fine-tuning callbacks assign to `param_groups` the groups that they had added."""
+    held = {id(member.param) for member in optimizer._core.members}
+    groups = optimizer.param_groups
+    first = next((i for i, group in enumerate(groups) if any(id(p) not in held for p in group["params"])), len(groups))
+    optimizer.param_groups = groups[:first]
+    for group in groups[first:]:
+        optimizer.add_param_group(group)

@@ -1,0 +1,92 @@
+"""Transformers' trainers, with gradients and optimizer state sharded where they would use DDP."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zerorng._messages import warn
+from zerorng.integrations._extras import importing
+from zerorng.integrations._options import check_options
+
+with importing("transformers", "transformers", "accelerate"):
+    import transformers
+    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+    from zerorng.integrations.accelerate import Accelerator, _refuse_rivals
+
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+_OPTIMS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
+
+
+class Trainer(transformers.Trainer):
+    """Takes `transformers.Trainer`'s arguments. For another trainer, write `class Mine(Trainer, Other): pass`.
+
+    Args:
+        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes`.
+    """
+
+    def __init__(self, *args: Any, zerorng_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._zerorng_options = check_options(zerorng_options)
+        for name in ("max_grad_norm", "seed"):
+            if name in self._zerorng_options:
+                raise ValueError(f"The Trainer has its own {name}. Move it from zerorng_options to TrainingArguments.")
+        super().__init__(*args, **kwargs)
+        if self.args.n_gpu > 1:
+            warn(
+                f"One process drives {self.args.n_gpu} GPUs, so zerorng has no ranks to shard over. "
+                f"Start the script with torchrun --nproc-per-node {self.args.n_gpu}."
+            )
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Build the Trainer's accelerator, and make it zerorng's."""
+        for name, library in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
+            if getattr(self.args, name):
+                raise ValueError(f"zerorng takes the place of {library}. Leave {name}= out of TrainingArguments.")
+        _refuse_rivals({})
+        super().create_accelerator_and_postprocess()
+        # The Trainer names Accelerate's class, and offers no way to choose another.
+        self.accelerator.__class__ = Accelerator
+        self.accelerator._adopt(self._zerorng_options)
+        if self.args.data_seed is None:  # It would be torch.initial_seed(), which is `seed` only until training starts.
+            config = self.accelerator.dataloader_config
+            self.accelerator.dataloader_config = dataclasses.replace(config, data_seed=self.args.seed)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's own optimizer. It is sharded when training starts."""
+        if getattr(self.model, "is_distributed_loading_by_transformers", False):
+            raise ValueError("This model was split when it was loaded. Load it without distributed_config or tp_plan.")
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim not in _OPTIMS:
+            raise ValueError(
+                f"zerorng can't shard optim={getattr(self.args.optim, 'value', self.args.optim)!r}. Use one of "
+                f"{', '.join(_OPTIMS)}; or pass optimizer_cls_and_kwargs, with a partition in zerorng_options."
+            )
+        return super().create_optimizer(*args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As in Transformers. It leaves no sharded gradient behind, since a model can't be moved with one."""
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self.model is not None:
+                self.model.zero_grad()
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Map the file, where the Trainer would put the whole state on every rank's device."""
+        paths = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if checkpoint is None or not all(path.is_file() for path in paths):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        optimizer: Any = self.optimizer
+        scheduler: Any = self.lr_scheduler
+        optimizer.load_state_dict(torch.load(paths[0], map_location="cpu", weights_only=True, mmap=True))
+        scheduler.load_state_dict(torch.load(paths[1], weights_only=True))
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """Takes `transformers.Seq2SeqTrainer`'s arguments, and `zerorng_options`."""
