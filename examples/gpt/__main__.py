@@ -8,6 +8,7 @@ import warnings
 
 import torch.distributed as dist
 
+import zerorng
 from examples.gpt import report
 from examples.gpt.folder import RunFolder
 from examples.gpt.options import leave, parse
@@ -48,10 +49,13 @@ def main(arguments: list[str] | None = None) -> None:
         results = {"weight_hash": weight_hash, "validation_loss": validation, "losses": losses}
         (folder.path / "results.json").write_text(json.dumps(results))
     say(f"Loss plot: {folder.path / 'loss.png'}\nValidation loss: {validation:.4f}\nWeight hash: {weight_hash}")
-    folder.finish(trainer.state, losses, layout.is_main)
+    folder.finish(trainer.state, losses)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except zerorng.CheckpointError as error:  # such as a full disk; every rank raises it
+        leave(f"error: {error}", 1)
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import shutil
 import signal
 from argparse import Namespace
 from pathlib import Path
@@ -19,13 +18,13 @@ from examples.gpt.text import Corpus
 
 
 class RunFolder:
-    """Holds `checkpoint` while the run is unfinished, and `final` afterwards. Only an unfinished run is resumed."""
+    """Holds `checkpoints/unfinished`, from which a run resumes, until `checkpoints/final` takes its place."""
 
     def __init__(self, options: Namespace, corpus: Corpus) -> None:
         self.settings = {name: getattr(options, name) for name in SETTINGS} | {"data": corpus.digest[:16]}
         digest = hashlib.sha256(json.dumps(self.settings).encode()).hexdigest()
         self.path: Path = options.out or Path("runs", f"gpt-{digest[:8]}")
-        self.checkpoint = self.path / "checkpoint"
+        self._unfinished = self.path / "checkpoints" / "unfinished"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -33,9 +32,9 @@ class RunFolder:
 
     def resume(self, state: dict[str, Any]) -> list[float]:
         """Load the checkpoint into `state` if there is one, and return the losses so far."""
-        if not self.checkpoint.exists():
+        if zerorng.latest_checkpoint(self._unfinished) is None:
             return []
-        saved = zerorng.load(self.checkpoint, **state)
+        saved = zerorng.load(self._unfinished, **state)
         for name, value in saved["settings"].items():
             if value != self.settings[name]:
                 raise ValueError(
@@ -45,13 +44,11 @@ class RunFolder:
         return saved["losses"]
 
     def save_checkpoint(self, state: dict[str, Any], losses: list[float]) -> None:
-        zerorng.save(self.checkpoint, **state, losses=losses, settings=self.settings)
+        zerorng.save(self._unfinished, **state, losses=losses, settings=self.settings)
 
-    def finish(self, state: dict[str, Any], losses: list[float], is_main: bool) -> None:
-        zerorng.save(self.path / "final", **state, losses=losses, settings=self.settings)
-        if is_main and self.checkpoint.exists():  # Renamed first, so that a kill never leaves half of it to load.
-            shutil.rmtree(stale := self.path / "checkpoint.stale", ignore_errors=True)
-            shutil.rmtree(self.checkpoint.rename(stale))
+    def finish(self, state: dict[str, Any], losses: list[float]) -> None:
+        zerorng.save(self._unfinished.with_name("final"), **state, losses=losses, settings=self.settings)
+        zerorng.prune_checkpoints(self._unfinished.parent, keep=1)
 
 
 class StopRequest:

@@ -89,7 +89,12 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
     add = parser.add_argument_group("output").add_argument
     add("--out", type=Path, help="the run's folder; without it, one in runs/ that is named after the settings")
-    add("--save-every", type=count, default=250, help="steps between checkpoints; 0 saves only on SIGTERM")
+    add(
+        "--save-every",
+        type=count,
+        default=250,
+        help="steps between checkpoints; 0 saves only on SIGTERM and at the end",
+    )
 
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():

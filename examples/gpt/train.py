@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from argparse import Namespace
 
@@ -72,7 +71,8 @@ class Trainer:
                 bar.set_postfix_str(f"loss {losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
                 bar.update()
                 stopping = stop.agreed()
-                if stopping or len(losses) % (options.save_every or math.inf) == 0:
+                is_due = options.save_every and len(losses) % options.save_every == 0
+                if stopping or is_due or len(losses) == options.steps:
                     folder.save_checkpoint(self.state, losses)
                 if stopping:
                     return False

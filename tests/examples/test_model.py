@@ -33,10 +33,10 @@ def test_the_head_and_the_biases_are_optional():
     assert count(small(bias=True)) - count(small()) == 2 * 11 * 12 + 12
 
 
-@pytest.mark.parametrize("length", [9, 17, 21, 5000])
-def test_validation_counts_every_token_once(length):
-    model, tokens = small().eval(), torch.randint(11, (length,))
-    pairs = zip(tokens[:-1].split(8), tokens[1:].split(8), strict=True)
+@pytest.mark.parametrize(("context", "length"), [(8, 9), (8, 17), (8, 21), (512, 5000)])
+def test_validation_counts_every_token_once(context, length):
+    model, tokens = small(context=context).eval(), torch.randint(11, (length,))
+    pairs = zip(tokens[:-1].split(context), tokens[1:].split(context), strict=True)
     with torch.no_grad():
         expected = torch.cat([F.cross_entropy(model(x[None])[0], y, reduction="none") for x, y in pairs]).mean()
     assert validation_loss(model, tokens, zerorng.Layout(0, 1, torch.device("cpu"))) == pytest.approx(float(expected))

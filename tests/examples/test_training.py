@@ -117,7 +117,7 @@ def test_under_plain_python_it_learns_and_reports(unbroken):
         assert part in output
     assert "Warning" not in output
     assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
-    assert (folder / "final").exists() and not (folder / "checkpoint").exists()
+    assert os.listdir(folder / "checkpoints") == ["final"]
 
 
 def interrupted(arguments, rank, step, how):
@@ -148,6 +148,13 @@ def test_a_stopped_and_an_aborted_run_go_on_at_other_sizes_to_the_same_weights(u
     assert results(tmp_path)["weight_hash"] == results(unbroken[0])["weight_hash"]
 
 
+def test_a_run_resumes_at_another_tensor_parallel_size(unbroken, tmp_path):
+    arguments = [*RUN, f"--out={tmp_path}"]
+    assert run_ranks(2, interrupted, [*arguments, "--tensor-parallel=2"], 1, 9, signal.SIGTERM)[0][1] == 143
+    assert run_ranks(1, interrupted, arguments, None, None, None) == [(list(range(10, STEPS + 1)), 0)]
+    assert results(tmp_path)["losses"][:20] == pytest.approx(results(unbroken[0])["losses"][:20], abs=1e-4, rel=0)
+
+
 def aborted(arguments, step):
     with pytest.raises(KeyboardInterrupt):
         interrupted(arguments, 0, step, signal.SIGINT)
@@ -161,7 +168,7 @@ def test_sigterm_to_torchrun_saves(tmp_path):
     process.terminate()
     output = finish(process)
     assert output.count("Saved after step") == 1, output
-    assert (tmp_path / "checkpoint").exists()
+    assert os.listdir(tmp_path / "checkpoints") == ["unfinished"]
 
 
 def test_under_torchrun_a_bad_file_gets_one_line(tmp_path):
