@@ -128,7 +128,7 @@ class Capture:
                 whole = values.encode(part.whole, name, self._hold, ("state", index))["dict"]
                 self.states[name].append([index, {"dict": whole + entries}])
         groups = values.encode(core.describe_groups(), name, self._hold, ("param_groups",))
-        return {"state": {"dict": [["state", {"dict": []}], ["param_groups", groups]]}}
+        return {"state": {"dict": [["state", {"dict": []}], ["param_groups", groups]]}, "sharded": True}
 
     def _hold(self, tensor: torch.Tensor) -> Node:
         local, shape = storable(tensor), box_of(tensor).shape

@@ -6,6 +6,7 @@ dimension whose size has changed has no right owner: it is refused, unless it is
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,9 @@ class Choice:
         def tensor_at(keys: Keys, node: Node) -> Any:
             leaves = [manifest.leaf_of(node, self._checkpoint.manifest.tensors)]
             if leaves[0].is_shard:
-                leaves += [leaf for v in self._siblings if (leaf := v.leaves.get(keys)) and leaf.is_shard]
+                parts = {leaf for v in self._siblings if (leaf := v.leaves.get(keys)) and leaf.is_shard}
+                claims = Counter(leaf.box for leaf in parts)
+                leaves += sorted(leaf for leaf in parts if claims[leaf.box] == 1)  # Else it is unknown which is ours.
             return on_tensor(keys, SavedTensor(self._checkpoint, values.name_of(self.name, keys), leaves))
 
         return values.decode(self.variant.state, tensor_at)
@@ -66,8 +69,7 @@ class Choice:
         """Each rank of a tensor group saves its own copy of a replicated parameter's state. Any one will do."""
         parameters = self.variant.parameters
         is_state = len(keys) == 3 and keys[0] == "state" and keys[1] in range(len(parameters))
-        is_sliced = is_state and "/" in getattr(self.variant.leaves.get(keys), "id", "")
-        return is_sliced and not parameters[keys[1]].is_split
+        return self.variant.is_sharded and is_state and not parameters[keys[1]].is_split
 
     def _settle(self, found: list[Keys], between: str, hint: str = "") -> None:
         if not found:
@@ -91,8 +93,9 @@ def _differences(variants: list[Variant]) -> list[Keys]:
     found = []
     for keys in variants[0].leaves:
         leaves = [leaf for variant in variants if (leaf := variant.leaves.get(keys))]
-        places = {(leaf.box if leaf.is_shard else None) for leaf in leaves if leaf.box.numel or not leaf.is_shard}
-        if len({(leaf.box, leaf.id) for leaf in leaves if leaf.box.numel or not leaf.is_shard}) > len(places):
+        distinct = {leaf for leaf in leaves if leaf.box.numel or not leaf.is_shard}
+        boxes = {leaf.box if leaf.is_shard else None for leaf in distinct}
+        if len(leaves) < len(variants) or len(distinct) > len(boxes):
             found.append(keys)
     return found
 

@@ -15,11 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from zerorng._checkpoint import manifest
 from zerorng._checkpoint.errors import CheckpointError
 
 _OUR_FILE = re.compile(r"rank-\d{5,}-([0-9a-f]{16})\.safetensors|manifest-([0-9a-f]{16})\.tmp")
-_OUR_FOLDER = re.compile(r"\.zerorng-[0-9a-f]{16}\.tmp")
+_OUR_FOLDER = re.compile(r"\.zerorng-[0-9a-f]{16}-[0-9a-f]{16}\.tmp")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Draft:
     def begin(self, ranks: int) -> None:
         """Make every rank's file, empty. A rank that can't find its own is on another file system."""
         if self.is_new:
+            delete_leftovers(self.path.parent, lambda name: name.startswith(_hidden_prefix(self.path)))
             missing = [folder for folder in self.folder.parents if not folder.exists()]
             self.folder.mkdir(parents=True)
             for folder in missing:
@@ -120,16 +123,20 @@ def delete(path: Path) -> None:
         _delete_folder(path.rename(_hidden(path, os.urandom(8).hex())))
 
 
-def delete_leftovers(run: Path, spare: Path | None) -> None:
+def delete_leftovers(run: Path, is_stale: Callable[[str], bool]) -> None:
     """Delete the hidden folders that killed saves and deletions left in `run`."""
     for path in _children(run):
-        if _OUR_FOLDER.fullmatch(path.name) and not path.is_symlink() and (spare is None or path.name != spare.name):
+        if _OUR_FOLDER.fullmatch(path.name) and not path.is_symlink() and is_stale(path.name):
             with contextlib.suppress(OSError):
                 _delete_folder(path)
 
 
 def _hidden(path: Path, save_id: str) -> Path:
-    return path.parent / f".zerorng-{save_id}.tmp"
+    return path.parent / f"{_hidden_prefix(path)}{save_id}.tmp"
+
+
+def _hidden_prefix(path: Path) -> str:
+    return f".zerorng-{xxhash.xxh3_64_hexdigest(os.fsencode(path.name))}-"
 
 
 def _next_order(run: Path) -> int:

@@ -81,6 +81,7 @@ class Variant:
     leaves: dict[Keys, Leaf]
     parameters: list[Parameter]  # an optimizer's
     buffers: frozenset[str]  # a module's keys that are not parameters
+    is_sharded: bool  # whether a zerorng optimizer held it
 
 
 class Entry(NamedTuple):
@@ -194,8 +195,8 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     _require(re.fullmatch("[0-9a-f]{16}", save_id), "its id is malformed")
     places = Places.from_json(fields["layout"])
     files = [
-        File(file["name"], *(_count(file[key]) for key in File._fields[1:4]), _text(file["checksum"]))
-        for file in fields["files"]
+        File(f["name"], _count(f["size"]), _count(f["header_bytes"]), _count(f["blocks"]), _text(f["checksum"]))
+        for f in fields["files"]
     ]
     _require(len(files) == len(places.coordinates), "it does not list one file a rank")
     for rank, file in enumerate(files):
@@ -233,16 +234,17 @@ def _entry(fields: dict[str, Any], ranks: int, tensors: dict[str, Stored]) -> En
 def _variant(fields: dict[str, Any], tensors: dict[str, Stored]) -> Variant:
     leaves: dict[Keys, Leaf] = {}
 
-    def note(keys: Keys, node: Node) -> object:
+    def note(keys: Keys, node: Node) -> Leaf:
         leaves[keys] = leaf_of(node, tensors)
-        return object()
+        return leaves[keys]
 
     values.decode(fields["state"], note)
     parameters = [
         Parameter(None if name is None else _text(name), _shape(shape), bool(is_split))
         for name, shape, is_split in fields.get("parameters", ())
     ]
-    return Variant(fields["state"], leaves, parameters, frozenset(map(_text, fields.get("buffers", ()))))
+    buffers = frozenset(map(_text, fields.get("buffers", ())))
+    return Variant(fields["state"], leaves, parameters, buffers, bool(fields.get("sharded")))
 
 
 def _nesting(text: bytes) -> int:

@@ -84,7 +84,8 @@ def from_reports(reports: list[dict[str, Any]]) -> Places:
     if sources == {OPTIMIZER}:
         corners = [reports[report["first_replica"]]["first_part"] for report in reports]
         stages = {corner: stage for stage, corner in enumerate(sorted(set(corners)))}
-        coordinates = [(r["place"][DP], 0, stages[c], r["place"][TP]) for r, c in zip(reports, corners, strict=True)]
-        if (places := Places(OPTIMIZER, coordinates)).is_grid():
+        pairs = zip((report["place"] for report in reports), corners, strict=True)
+        places = Places(OPTIMIZER, [(place[DP], 0, stages[corner], place[TP]) for place, corner in pairs])
+        if places.is_grid():
             return places
     return Places(GUESS, [(rank, 0, 0, 0) for rank in range(len(reports))])

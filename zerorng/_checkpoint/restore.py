@@ -18,6 +18,7 @@ from zerorng._checkpoint.values import Keys
 from zerorng._torch_private import is_dtensor, local_tensor
 from zerorng.optim._core import Core
 from zerorng.optim._slices import MASTER, StateSlice, element_range
+from zerorng.optim._state_dict import CLOCK, SEED
 
 _OTHER_MODEL = "Is it another model's checkpoint?"
 
@@ -156,7 +157,7 @@ class _Module(Restore):
         if lacking or extra:
             found = [f"{what} {keys[:5]}" for what, keys in [("lacks", lacking), ("also has", extra)] if keys]
             raise CheckpointError(f"The saved {choice.name} {' and '.join(found)}. {_OTHER_MODEL}")
-        self._state = copy.copy(self._live)
+        self._state: Any = copy.copy(self._live)
         self._state.update({key: state[saved_keys[plain]] for plain, key in live_keys.items()})
         if list(state) == list(self._live) and hasattr(state, "_metadata"):
             self._state._metadata = state._metadata
@@ -212,7 +213,7 @@ class _Stateful(Restore):
             return saved.read().to(like.device)
 
         self._state = choice.decode(on_tensor)
-        if is_optimizer and any("/" in leaf.id for leaf in choice.variant.leaves.values()):
+        if is_optimizer and choice.variant.is_sharded:
             for state in self._state["state"].values():
                 state.pop(MASTER, None)
         # torch's optimizers replace their tensors on loading, so the old ones need no copy.
@@ -270,7 +271,12 @@ class _Sharded(Restore):
         state = choice.decode(on_tensor)
         if not isinstance(state, dict) or not {"state", "param_groups"} <= state.keys():
             raise CheckpointError(f"The saved {choice.name} is not an optimizer's state.")
-        self._groups = core.check_groups(state["param_groups"])
+        self._groups = core.check_groups(
+            [
+                {key: value for key, value in group.items() if key not in (SEED, CLOCK)}
+                for group in state["param_groups"]
+            ]
+        )
         self._parts = [StateSlice() for _ in core.members]
         for index, entries in state["state"].items():
             part = self._parts[index]

@@ -34,7 +34,7 @@ def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
         return lists[0]
 
     names = team.step(listed, agreed)
-    problems = []
+    problems: list[str] = []
     for path in (Path(run, name) for name in names):
         problem = team.step(functools.partial(_damage, path, team), lambda found: next(filter(None, found), None))
         if problem is None:
@@ -81,7 +81,7 @@ def prune_checkpoints(run: str | os.PathLike[str], keep: int) -> list[Path]:
 
 def _prune(run: Path, keep: int) -> list[Path]:
     busy = folder_being_written()
-    folder.delete_leftovers(run, spare=busy)
+    folder.delete_leftovers(run, lambda name: busy is None or name != busy.name)
     found = folder.checkpoints_in(run)
     linked = {path.resolve() for path in run.iterdir() if path.is_symlink()} if found else set()
     deleted = []

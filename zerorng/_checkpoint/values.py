@@ -27,6 +27,7 @@ Keys = tuple[Any, ...]  # The way to a value from the top of its object.
 Node = Any
 
 _DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_NUMPY_SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bhilBHILefdFD"}
 _FACTORIES = {"none": None} | {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
@@ -78,9 +79,10 @@ def encode(value: Any, name: str, on_tensor: Callable[[torch.Tensor], Node], key
             raise TypeError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(value, torch.Tensor):
             return on_tensor(value)
-        if kind is np.ndarray or isinstance(value, np.generic):
-            array = torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
-            return {"ndarray" if kind is np.ndarray else "numpy_scalar": on_tensor(array)}
+        if kind is np.ndarray:
+            return {"ndarray": on_tensor(torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C")))}
+        if isinstance(value, np.generic) and value.dtype.name in _NUMPY_SCALARS:
+            return {"numpy_scalar": [value.dtype.name, inner(value.item(), "item")]}
         if tag := _TEXT_TAGS.get(kind):
             return {tag: _TEXTS[tag][1](value)}
         tag = _TAGS.get(kind, "")
@@ -124,11 +126,9 @@ def decode(node: Node, on_tensor: Callable[[Keys, Node], Any], keys: Keys = ()) 
     ((tag, body),) = node.items()
     if tag in ("tensor", "shard"):
         return on_tensor(keys, node)
-    if tag in ("ndarray", "numpy_scalar"):
+    if tag == "ndarray":
         tensor = on_tensor(keys, body)
-        if not isinstance(tensor, torch.Tensor):
-            return tensor  # The caller is only looking.
-        return tensor.numpy() if tag == "ndarray" else tensor.numpy()[()]
+        return tensor.numpy() if isinstance(tensor, torch.Tensor) else tensor  # or else the caller is only looking
     if tag in _TEXTS:
         return _TEXTS[tag][2](_of_type(body, str))
     if tag in _SEQUENCES:
@@ -140,6 +140,8 @@ def decode(node: Node, on_tensor: Callable[[Keys, Node], Any], keys: Keys = ()) 
         vars(namespace).update(pairs(body))
         return namespace
     first, second = _of_type(body, list)
+    if tag == "numpy_scalar":
+        return _NUMPY_SCALARS[first](decode(second, on_tensor, (*keys, "item")))
     if tag == "deque":
         return deque(items(second), first)
     if tag == "defaultdict":

@@ -119,7 +119,7 @@ class Save:
             tensors[key]["runs"].append(run)
         for name, entry in self._fields["objects"].items():
             entry["variants"] = [report["variants"][name] for report in reports if name in report["variants"]]
-            states = defaultdict(list)
+            states: dict[int, list[Any]] = defaultdict(list)
             for number, report in zip(entry["ranks"], reports, strict=True):
                 if name in report["states"]:
                     states[number] += report["states"][name]
