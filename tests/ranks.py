@@ -5,6 +5,8 @@ a fraction of a second and inherits nothing from the one before it.
 """
 
 import datetime
+import importlib
+import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -16,11 +18,12 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "numpy", "pytest"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "numpy", "pytest", "zerorng"])
 
 
 @dataclass
@@ -72,6 +75,25 @@ def run_ranks(size, function, *args, limit_s=120, may_die=(), env=None, **kwargs
             pickle.loads(path.read_bytes()) if path.exists() else Died(process.exitcode)
             for path, process in zip(results, processes, strict=True)
         ]
+
+
+def on_ranks(*sizes):
+    """Make a test run on each of these numbers of ranks. Its parameters are passed on, and must be picklable."""
+
+    def decorate(function):
+        def test(size, **kwargs):
+            run_ranks(size, _call_body, function.__module__, function.__name__, **kwargs)
+
+        size = inspect.Parameter("size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([size, *inspect.signature(function).parameters.values()])
+        test.__name__, test.__doc__, test.body = function.__name__, function.__doc__, function
+        return pytest.mark.parametrize("size", sizes)(test)
+
+    return decorate
+
+
+def _call_body(module, name, /, **kwargs):
+    getattr(importlib.import_module(module), name).body(**kwargs)
 
 
 def _await(processes, may_die, limit_s):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -57,7 +58,7 @@ def will_get_gradient(param: torch.Tensor) -> bool:
 
 def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of the tensor subclass `cls` that owns no memory."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[arg-type]
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -138,9 +139,23 @@ def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Calla
 
 def distributed_checkpoint_options() -> Any:
     """The options of the `torch.distributed.checkpoint.state_dict` helper that is calling us, or None if none is."""
+    frames = _frames_in("torch.distributed.checkpoint.state_dict")
+    return next((frame.f_locals["info"] for frame in frames if "info" in frame.f_locals), None)
+
+
+def is_clipping() -> bool:
+    """Whether torch's `clip_grad_norm_` is calling us."""
+    return any(frame.f_code.co_name == "clip_grad_norm_" for frame in _frames_in("torch.nn.utils.clip_grad", 20))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that grows with each write to `tensor`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _frames_in(module: str, depth: int = sys.maxsize) -> Iterator[FrameType]:
     frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" and "info" in frame.f_locals:
-            return frame.f_locals["info"]
+    while frame is not None and (depth := depth - 1) >= 0:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
         frame = frame.f_back
-    return None

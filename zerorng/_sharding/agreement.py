@@ -6,6 +6,8 @@ the ranks that are ahead take part with nothing to add. So a step happens only o
 
 from __future__ import annotations
 
+import itertools
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,10 +83,13 @@ def takes_part(wish: Wish, turn: Wish) -> bool:
     return wish.call != READ or wish.args == turn.args
 
 
-def _progress(wish: Wish) -> tuple[int, Position, bool]:
-    """Edits and positions only grow as a program runs. At the same point, a read waits for others' backward passes."""
+def _progress(wish: Wish) -> tuple[int, Position, int]:
+    """Edits and positions only grow as a program runs.
+
+    At the same point a read waits for others' backward passes, and one that leads to an edit for their other reads.
+    """
     edited = sum(edit.mask.bit_count() for log in wish.logs.values() for edit in log)
-    return edited, wish.position, wish.call == READ
+    return edited, wish.position, 1 + wish.args[-1] if wish.call == READ else 0
 
 
 def _require_same_call(active: list[Any], everyone: list[Any]) -> None:
@@ -100,9 +105,10 @@ def _require_edits(leader: Any, active: list[Any]) -> None:
     for wish, ranks, count in active:
         for key, log in first.logs.items():
             if edits.after(log, wish.logs[key]) is None:
+                same = len(list(itertools.takewhile(bool, map(operator.eq, log, wish.logs[key]))))
                 raise GradientConflict(
                     f"Ranks treated the gradient differently: {name_ranks(first_ranks, first_count)} did "
-                    f"{edits.describe(log)}, but {name_ranks(ranks, count)} did {edits.describe(wish.logs[key])}. "
+                    f"{edits.describe(log[same:])}, but {name_ranks(ranks, count)} did {edits.describe(wish.logs[key][same:])}. "
                     "The gradient is shared, so every rank must clear, clip, scale and assign it alike. If a rank "
                     "may have no gradient of its own, clip with max_grad_norm=. The gradient has been discarded."
                 )

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from zerorng import _torch_private
 from zerorng._layout import Layout
-from zerorng._sharding import edits
+from zerorng._messages import warn
 from zerorng._sharding.agreement import JOINED, READ, ROUND, STEP, GradientConflict, Position, Wish, decide, takes_part
 from zerorng._sharding.order_watch import OrderWatch
+from zerorng._sharding.reads import TO_EDIT, WHOLE
 from zerorng._sharding.round import Round
 from zerorng._sharding.store import Store
-from zerorng.comm._channel import Channel, training_channels
+from zerorng.comm._channel import Channel, is_current, training_channels
 
+_DROPPED = (
+    "This optimizer has been dropped on another rank. Keep it until every rank is done with it, "
+    "or call optimizer.close() on all ranks, which waits for that."
+)
+_UNSEEN = (
+    "Other ranks made more backward passes than this one, and reached parameters that had no gradient here when "
+    "clipping began, so this rank's norm may leave them out. Clip with max_grad_norm= instead."
+)
+_RAN_AHEAD = (
+    "This rank read the gradient between two backward passes while the others went on, so the value included their "
+    "later passes. Training is not affected. Read on every rank, or after the last backward pass."
+)
 _exchanges: dict[Channel, Exchange] = {}
 
 
@@ -31,7 +45,7 @@ def exchange_of(channel: Channel, layout: Layout) -> Exchange:
 
 def live_exchanges() -> list[Exchange]:
     """The exchanges that have an optimizer, oldest first."""
-    return [exchange for exchange in _exchanges.values() if exchange.stores and not exchange.channel.failed]
+    return [exchange for channel, exchange in _exchanges.items() if exchange.stores and is_current(channel)]
 
 
 class Exchange:
@@ -46,6 +60,8 @@ class Exchange:
         self.position: Position = (0, 0)
         self.fault: str | None = None  # A misuse seen on this rank, which all ranks raise at the next agreement.
         self._round: Round | None = None
+        self._rounds = 0
+        self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
         self._watch = OrderWatch()
         self._backward_ids: set[int] = set()
         self._held_at: Position = (0, 0)  # Where in the program the held gradients were made.
@@ -71,6 +87,8 @@ class Exchange:
                 _torch_private.after_backward(self._backward_ended)
                 self.notice()
             if self._round is None and store.syncing and store.retired is None:
+                if self._read_ran_ahead and not any(each.log for each in self._live()):
+                    warn(_RAN_AHEAD, speaker=True)
                 self._round = self._await_round(self._expected(store), self.position)
             if store.retired is None:
                 store.hold(index, gradient)
@@ -78,8 +96,11 @@ class Exchange:
                 if self._round is not None and store.syncing:
                     self._round.arrive(store, index)
 
-    def notice(self) -> None:
-        """Catch up with what the program did to `.grad` fields, and with its entering or leaving a loop."""
+    def notice(self, adopts: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
+        """Catch up with what the program did to `.grad` fields, and with its entering or leaving a loop.
+
+        An assigned gradient that it `adopts` counts as one from a backward pass. Any other stays where it is.
+        """
         found = [(store, changes) for store in self._live() if (changes := store.fields.find_changes())]
         has_moved = self._held_at[0] != self.position[0]
         if found or has_moved:
@@ -90,17 +111,23 @@ class Exchange:
             self._flush()
         for store, changes in found:
             for index, gradient in changes.assigned.items():
-                store.hold(index, gradient)  # It counts as one from a backward pass.
+                if adopts(gradient):
+                    store.adopt(index, gradient)
+        for store in self._live():
+            self.fault = self.fault or store.fields.lost_edit()
         self._held_at = self.position
 
-    def settle(self) -> None:
-        """Send every gradient that this rank still holds."""
+    def settle(self, *, adopts: bool = True) -> None:
+        """Send every gradient that this rank still holds.
+
+        A tool that is going through a list of gradients may yet edit an assigned one, so it leaves those in place.
+        """
         if _torch_private.backward_id() != -1:
             raise RuntimeError(
                 "The gradient can't be read, edited or stepped on during backward, while it is on its way to other "
                 "ranks. Do it after backward() returns, or use p.register_hook() to see this rank's own gradient."
             )
-        self.notice()
+        self.notice(lambda _: adopts)
         self._finish_round()
         self._flush()
 
@@ -111,14 +138,18 @@ class Exchange:
         self.settle()
         self._await_turn(call, args, self.position, timeout_s)
 
-    def read(self, store: Store, kind: str, argument: float) -> Any:
+    def read(self, store: Store, kind: str, argument: float, purpose: str) -> Any:
         """Have all ranks serve a read, whether or not they want it."""
         if self.in_loop:
             self.fault = (
                 "The gradient was read inside a microbatches() loop, where it is partial. Read it after the loop."
             )
-        self.settle()
-        turn, stores = self._await_turn(READ, [store.key, kind, argument], self.position)
+        self.settle(adopts=purpose == WHOLE)
+        rounds, shown = self._rounds, store.fields.shown_count()
+        turn, stores = self._await_turn(READ, [store.key, kind, argument, purpose == TO_EDIT], self.position)
+        self._read_ran_ahead = purpose != TO_EDIT and self._rounds > rounds
+        if purpose == TO_EDIT and store.fields.shown_count() > shown:
+            warn(_UNSEEN, speaker=True)
         if store.key not in stores:
             raise RuntimeError(store.retired)
         return self._serve(turn, stores)
@@ -168,6 +199,7 @@ class Exchange:
         return self._start_round(*self._await_turn(ROUND, keys, position))
 
     def _start_round(self, turn: Wish, stores: dict[str, Store]) -> Round:
+        self._rounds += 1
         with self.channel.all_or_fail(ROUND):
             return Round(self.channel, stores, turn.args, turn.position, self._watch, self.timeout_s)
 
@@ -186,7 +218,7 @@ class Exchange:
         """Announce a wish, and make the edits that come before the next turn."""
         stores = {store.key: store for store in self._live()}
         wish = Wish(call, args, position, {key: store.log for key, store in stores.items()}, self.fault)
-        self.fault = None
+        self.fault, self._read_ran_ahead = None, False
         with torch.profiler.record_function("zerorng.agree"):
             wishes = self.channel.distinct(wish.to_json(), call, timeout_s or self.timeout_s, topic="training")
         try:
@@ -197,7 +229,7 @@ class Exchange:
             raise
         granted = takes_part(wish, turn)
         for key in stores.keys() - turn.logs.keys():
-            stores.pop(key).retire("This optimizer was closed or dropped on another rank. Build a new one on all.")
+            stores.pop(key).retire(_DROPPED)
         with self.channel.all_or_fail("an edit of the gradient"), torch.no_grad():
             for key, store in stores.items():
                 store.apply(turn.logs[key])
@@ -207,7 +239,7 @@ class Exchange:
         if turn.call == ROUND:
             self._start_round(turn, stores).finish([])
         elif turn.call == READ and (store := stores.get(turn.args[0])) is not None:
-            return store.reads.serve(*turn.args[1:], pending=edits.touched(store.log))
+            return store.reads.serve(turn.args[1], turn.args[2])
         elif turn.call == STEP:
             stores[turn.args["optimizer"]].follower.step(turn.args["hyperparameters"])
         return None

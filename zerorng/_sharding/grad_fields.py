@@ -12,6 +12,7 @@ import torch
 
 from zerorng._sharding.members import Member
 from zerorng._sharding.placeholder import Owner, Placeholder
+from zerorng._torch_private import version_of
 
 _grad_of = operator.attrgetter("grad")
 
@@ -31,6 +32,7 @@ class GradFields:
         self._members, self._owner = members, weakref.ref(owner)
         self._params: list[torch.Tensor] = []
         self._made: list[Placeholder | None] = []
+        self._adopted: dict[int, tuple[torch.Tensor, int]] = {}
         self.shown: list[Placeholder | None] = []
 
     def grow(self) -> None:
@@ -57,6 +59,23 @@ class GradFields:
             if self.shown[index] is None and self._params[index].grad is None:
                 self.show(index)
 
+    def shown_count(self) -> int:
+        return sum(placeholder is not None for placeholder in self.shown)
+
+    def watch(self, index: int, assigned: torch.Tensor) -> None:
+        """Remember a tensor that a placeholder has replaced. In plain torch it would still be the gradient."""
+        self._adopted[index] = (assigned, version_of(assigned))
+
+    def lost_edit(self) -> str | None:
+        """What to tell the user if a watched tensor has been written to."""
+        for index, (assigned, version) in self._adopted.items():
+            if version_of(assigned) != version:
+                return (
+                    f"The tensor that was assigned to the .grad of {self._members[index].name} was changed after "
+                    "zerorng had taken its values. Assign it again after each change, or edit p.grad itself."
+                )
+        return None
+
     def hide(self, indices: Iterable[int]) -> None:
         """Stop showing placeholders."""
         for index in indices:
@@ -64,6 +83,7 @@ class GradFields:
                 if self._params[index].grad is self.shown[index]:
                     self._params[index].grad = None
                 self.shown[index] = None
+                self._adopted.pop(index, None)
                 # Placeholders are reused, for speed. One that the program kept must not come back to life.
                 if sys.getrefcount(self._made[index]) > 2:
                     self._made[index] = None

@@ -95,7 +95,8 @@ class Gradients:
         if MIXED in sources or len(sources) > 1:
             return (
                 "The gradient mixes that of a microbatches() loop with gradients from outside it, which have another "
-                "divisor. Call optimizer.zero_grad() before each loop, and put every backward() inside the loop."
+                "divisor. Call optimizer.zero_grad() before each loop, and put every backward() inside the loop. "
+                "If you assign p.grad after a loop, assign it for every parameter."
             )
         if np.isnan(self.divisor[self.present]).any():
             return (

@@ -10,11 +10,13 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 
 from zerorng import _layout
 from zerorng._sharding import topology
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
+from zerorng._torch_private import local_tensor
 from zerorng.comm._channel import open_channel
 from zerorng.rng import _hooks as rng_hooks
 
@@ -34,14 +36,15 @@ class Microbatches:
     """What `microbatches` returns. Iterate over it once, to the end, on every rank."""
 
     def __init__(self, count: int) -> None:
-        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
             raise ValueError(f"microbatches({count!r}) needs a whole number of micro-batches, at least 1.")
-        self.count = int(count)
+        self.count: int = int(count)
         self._records: dict[str, list[Any]] = {}
         self._sums: dict[str, float] | None = None
         self._means: dict[str, float] = {}
         self._weight: float | None = None
-        self._has_started = self._is_running = False
+        self._has_started: bool = False
+        self._is_running: bool = False
         rng_hooks.loop_started()
 
     def __iter__(self) -> Iterator[int]:
@@ -98,7 +101,7 @@ class Microbatches:
         if main.in_loop:
             raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
         for exchange in exchanges:
-            exchange.notice()
+            exchange.notice(adopts=_is_nonzero)  # Zeros can count as the loop's own.
         phases = [exchange.position[0] + 1 for exchange in exchanges]
         layout = main.layout
         self._is_running = True
@@ -148,6 +151,10 @@ def _main_exchange() -> Exchange:
         return max(live, key=lambda exchange: exchange.channel.size)
     layout = _layout.current()
     return exchange_of(open_channel(topology.of_layout(layout).data), layout)
+
+
+def _is_nonzero(gradient: torch.Tensor) -> bool:
+    return bool(local_tensor(gradient).any())
 
 
 def _total(terms: list[list[Any]]) -> list[Any]:

@@ -32,7 +32,7 @@ class Placeholder(torch.Tensor):
     """`original` is set on aliases such as `p.grad.data`; a converted copy is an alias that refuses edits."""
 
     owner: weakref.ref[Owner]
-    index: int
+    slot: int  # the parameter's index in its optimizer
     original: Placeholder | None
     is_copy: bool
 
@@ -42,7 +42,7 @@ class Placeholder(torch.Tensor):
     def make(owner: weakref.ref[Owner], index: int, like: torch.Tensor, dtype: torch.dtype) -> Placeholder:
         with torch.inference_mode(False):
             made: Placeholder = _torch_private.storageless(Placeholder, like.shape, dtype, like.device)
-        made.owner, made.index, made.original, made.is_copy = owner, index, None, False
+        made.owner, made.slot, made.original, made.is_copy = owner, index, None, False
         return made
 
     @property
@@ -50,7 +50,7 @@ class Placeholder(torch.Tensor):
         return self if self.original is None else self.original
 
     def alias(self, dtype: torch.dtype | None = None) -> Placeholder:
-        alias = Placeholder.make(self.owner, self.index, self, dtype or self.dtype)
+        alias = Placeholder.make(self.owner, self.slot, self, dtype or self.dtype)
         alias.original, alias.is_copy = self.root, self.is_copy or dtype is not None
         return alias
 
@@ -58,18 +58,18 @@ class Placeholder(torch.Tensor):
         owner = self.owner()
         if owner is None:
             raise RuntimeError("This gradient belonged to a zerorng optimizer that is gone. Read p.grad afresh.")
-        owner.require_shown(self.index, self.root)
+        owner.require_shown(self.slot, self.root)
         return owner
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         handler = _HANDLERS.get(func.overloadpacket)
         result = NotImplemented if handler is None else handler(*args, **(kwargs or {}))
         if result is NotImplemented:
             raise _refusal(str(func))
         return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)}, dtype={self.dtype}; see optimizer.full_grad)"
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
@@ -111,7 +111,7 @@ def _editor(op: str) -> Callable[..., Any]:
             return NotImplemented
         if op in (edits.AT_LEAST, edits.AT_MOST) and target.is_complex():
             return NotImplemented
-        target.live_owner().edit(target.index, op, None if op == edits.ZERO else number)
+        target.live_owner().edit(target.slot, op, None if op == edits.ZERO else number)
         return target
 
     return edit
@@ -149,7 +149,7 @@ def _norm(tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False,
         return torch.linalg.vector_norm(tensor, order, dtype=dtype)
     if dim and len(dim) != tensor.dim():
         return NotImplemented
-    norm = tensor.live_owner().norm(tensor.index, float(order))
+    norm = tensor.live_owner().norm(tensor.slot, float(order))
     result = torch.tensor(norm, dtype=(dtype or tensor.dtype).to_real(), device=tensor.device)
     return result.view([1] * tensor.dim()) if keepdim else result
 
@@ -160,7 +160,7 @@ def _add(target: Any, other: Any, *, alpha: float = 1) -> Any:
         return NotImplemented
     if not isinstance(other, torch.Tensor) or isinstance(other, Placeholder) or alpha != 1:
         return NotImplemented
-    target.live_owner().stash(target.index, other)
+    target.live_owner().stash(target.slot, other)
     return target
 
 
@@ -172,7 +172,7 @@ def _add_out_of_place(target: Any, other: Any, **options: Any) -> Any:
 def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(target, Placeholder) or isinstance(source, Placeholder) or target.is_copy:
         return NotImplemented
-    target.live_owner().assign(target.index, source.to(target.device, target.dtype, copy=True).expand(target.shape))
+    target.live_owner().assign(target.slot, source.to(target.device, target.dtype, copy=True).expand(target.shape))
     return target
 
 

@@ -13,57 +13,68 @@ from zerorng._sharding.gradients import Gradients, merge_powers
 from zerorng._sharding.members import SPLIT, Member
 from zerorng._sharding.peers import Peers
 from zerorng._sharding.plan import plan_chunks
+from zerorng._torch_private import is_dtensor
 from zerorng.comm._groups import await_device
 
 _WHAT = "the gradient's norms"
 
+# Why a rank reads: one gradient's norm to log it, or to clip or unscale by it, or all that the optimizer has.
+TO_LOG, TO_EDIT, WHOLE = "to log", "to edit", "whole"
+
 
 class Reads:
-    """Stock clipping asks for one norm after another, so the first question fetches all and they are kept."""
+    """Stock tools ask for one norm after another, so the first question fetches all of them.
+
+    They are kept for that one walk only: a peer may have made another backward pass by the time of the next.
+    """
 
     def __init__(self, members: list[Member], gradients: Gradients, peers: Peers) -> None:
         self._members, self._gradients, self._peers = members, gradients, peers
-        self._powers: dict[float, list[Total]] = {}
-        self._whole_powers: dict[float, dict[int, Total]] = {}  # of split parameters, over the tensor group
-        self._outdated = 0
+        self._powers: list[Total] = []
+        self._whole_powers: dict[int, Total] = {}  # of split parameters, over the tensor group
+        self._walk: tuple[float, str] | None = None
+        self._spent = 0
 
     def forget(self) -> None:
-        if self._powers:
-            self._powers, self._whole_powers = {}, {}
+        self._walk = None
 
-    def outdate(self, mask: int) -> None:
-        """Note that this rank has edits of these parameters to come."""
-        self._outdated |= mask
+    def start_walk(self, order: float, purpose: str) -> None:
+        self._walk, self._spent = (order, purpose), 0
 
-    def knows(self, order: float, index: int) -> bool:
-        return order in self._powers and not self._outdated >> index & 1
+    def spend(self, mask: int) -> None:
+        """Note that the kept norms of these parameters have been given out, or edited."""
+        self._spent |= mask
 
-    def serve(self, kind: str, argument: Any, pending: int = 0) -> Any:
-        """Take part in a read. `pending` is the mask of this rank's edits that come after it."""
+    def knows(self, order: float, purpose: str, index: int) -> bool:
+        return self._walk == (order, purpose) and not self._spent >> index & 1
+
+    def serve(self, kind: str, argument: Any) -> Any:
+        """Take part in a read of "values", given an index, or of "norms", given their order."""
         if kind == "values":
             return self._values(argument)
         peers = self._peers
         await_device(peers.device, peers.data, _WHAT, peers.timeout_s)
         merge = partial(merge_powers, order=argument)
-        self._powers[argument] = peers.data.reduce(self._gradients.powers(argument), merge, _WHAT, peers.timeout_s)
-        self._outdated = pending
+        self._powers = peers.data.reduce(self._gradients.powers(argument), merge, _WHAT, peers.timeout_s)
+        self._whole_powers, self._walk = {}, None
         return None
 
-    def norm(self, index: int, order: float, across_tensor_group: bool) -> float:
-        """A norm that is known. For the whole of a split parameter, the tensor group must ask together."""
-        power = self._powers[order][index]
-        if across_tensor_group and self._peers.tensor is not None and self._members[index].role == SPLIT:
-            if order not in self._whole_powers:
+    def norm(self, index: int, order: float) -> float:
+        """A norm of the order last read. For a split DTensor, the tensor group must ask together."""
+        power = self._powers[index]
+        member = self._members[index]
+        if self._peers.tensor is not None and member.role == SPLIT and is_dtensor(member.param):
+            if not self._whole_powers:
                 split = [index for index, member in enumerate(self._members) if member.role == SPLIT]
-                shares, merge = [self._powers[order][index] for index in split], partial(merge_powers, order=order)
+                shares, merge = [self._powers[index] for index in split], partial(merge_powers, order=order)
                 merged = self._peers.tensor.reduce(shares, merge, _WHAT, self._peers.timeout_s)
-                self._whole_powers[order] = dict(zip(split, merged, strict=True))
-            power = self._whole_powers[order][index]
+                self._whole_powers = dict(zip(split, merged, strict=True))
+            power = self._whole_powers[index]
         return self._gradients.norm(index, power, order)
 
     def first_nonfinite(self) -> str | None:
-        """Once 2-norms are known: the first parameter with inf or NaN in its gradient, anywhere in the model."""
-        names = (member.name for member, power in zip(self._members, self._powers[2.0], strict=True) if _is_bad(power))
+        """After a read of 2-norms: the first parameter with inf or NaN in its gradient, anywhere in the model."""
+        names = (member.name for member, power in zip(self._members, self._powers, strict=True) if _is_bad(power))
         name = next(names, None)
         if self._peers.model is not None:
             name = self._peers.model.reduce(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 import math
+import operator
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -155,12 +156,16 @@ class Round:
     def _compare_notes(self, senders: list[Store]) -> dict[str, Any]:
         """For each optimizer: what any rank sent, what any still holds, and whether any saw another order."""
         notes = {}
+        expected = [
+            part.store.schedule.due.get(index, 1.0) for key, index in self._arrivals if (part := self._passes.get(key))
+        ]
+        interleaved_otherwise = len(self._passes) > 1 and not all(map(operator.lt, expected, expected[1:]))
         for key, store in self._stores.items():
             part, size = self._passes.get(key), len(store.members)
             held = store.held.tensors if store in senders else {}
             if part is not None or held:
                 taken = [] if part is None else part.taken
-                out_of_order = bool(self._arrivals) and taken != list(store.schedule.due)
+                out_of_order = interleaved_otherwise or (bool(self._arrivals) and taken != list(store.schedule.due))
                 notes[key] = [hex(to_mask(taken, size)), hex(to_mask(held, size)), out_of_order]
         return dict(self._channel.reduce(notes, self._merge_notes, "the end of backward()", self._timeout_s))
 

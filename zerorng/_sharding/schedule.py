@@ -43,7 +43,7 @@ class Schedule:
         if np.array_equal(flags, self.covers):
             return self.chunks
         key = flags.tobytes()
-        self._plans[key] = self._plans.pop(key, None) or self._plan(where(flags))
+        self._plans[key] = self._plans.pop(key, []) or self._plan(where(flags))
         if len(self._plans) > _PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
         return self._plans[key]

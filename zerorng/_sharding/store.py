@@ -17,7 +17,7 @@ from zerorng._sharding.held import Held
 from zerorng._sharding.masks import to_flags, to_mask, where
 from zerorng._sharding.members import Member
 from zerorng._sharding.placeholder import Placeholder
-from zerorng._sharding.reads import Reads
+from zerorng._sharding.reads import TO_EDIT, TO_LOG, WHOLE, Reads
 from zerorng._sharding.schedule import Schedule
 from zerorng._sharding.traffic import Traffic
 from zerorng.comm._streams import exchange_stream
@@ -105,6 +105,10 @@ class Store:
             self.fields.show(index)
         self.reads.forget()
 
+    def adopt(self, index: int, gradient: torch.Tensor) -> None:
+        self.hold(index, gradient)
+        self.fields.watch(index, gradient)
+
     def take_clears(self, changes: Changes) -> None:
         """Log what the program cleared."""
         size = len(self.members)
@@ -144,7 +148,7 @@ class Store:
         if self.exchange.in_loop and (self.gradients.source[to_flags(edit.mask, len(self.members))] == phase).any():
             self.exchange.fault = _MIDWAY
         edits.append(self.log, edit)
-        self.reads.outdate(edit.mask)
+        self.reads.spend(edit.mask)
 
     # What placeholders call.
 
@@ -164,22 +168,24 @@ class Store:
     def edit(self, index: int, op: str, value: float | None) -> None:
         edit = Edit(op, "" if value is None else repr(value), 1 << index)
         if self.held.tensors or not edits.can_join(self.log, edit):
-            self.exchange.settle()
+            self.exchange.settle(adopts=False)
         self._log(edit)
 
     def norm(self, index: int, order: float) -> float:
-        if not self.reads.knows(order, index):
-            self.read("norms", order)
-        across_tensor_group = _torch_private.is_dtensor(self.members[index].param)
-        return self.reads.norm(index, order, across_tensor_group)
+        purpose = TO_EDIT if _torch_private.is_clipping() else TO_LOG
+        if not self.reads.knows(order, purpose, index):
+            self.read("norms", order, purpose)
+            self.reads.start_walk(order, purpose)
+        self.reads.spend(1 << index)
+        return self.reads.norm(index, order)
 
     def all_finite(self) -> bool:
-        self.read("norms", 2.0)
+        self.read("norms", 2.0, TO_EDIT)
         return self.reads.first_nonfinite() is None
 
-    def read(self, kind: str, argument: float) -> Any:
+    def read(self, kind: str, argument: float, purpose: str = WHOLE) -> Any:
         """Ask the other ranks, which answer at their next call into zerorng."""
-        result = self.exchange.read(self, kind, argument)
+        result = self.exchange.read(self, kind, argument, purpose)
         if problem := self.gradients.problem():
             raise RuntimeError(problem)
         return result

@@ -53,7 +53,8 @@ def resolve(
             "Call zerorng.init(tensor_parallel=...) first, or pass the replicas as process_group=."
         )
 
-    data, tensor = given or tuple(range(layout.world_size)), (layout.rank,)
+    data = given or tuple(range(layout.world_size))
+    tensor: tuple[int, ...] = (layout.rank,)
     if spread is not None:
         tensor, data = spread, given or _at_same_place(spread, timeout_s)
     elif marked and given is not None:

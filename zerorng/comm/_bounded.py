@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from zerorng._torch_private import local_tensor
+from zerorng.comm._bytes import as_bytes
 from zerorng.comm._channel import Channel, open_channel
-from zerorng.comm._groups import finish, private_group
+from zerorng.comm._groups import all_gather_single, finish, private_group
 from zerorng.comm._limits import lane_numel, parse_chunk_bytes, parse_timeout
 
-_COMBINE = {"sum": torch.add, "avg": torch.add, "product": torch.mul, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class Collectives:
@@ -27,7 +34,7 @@ class Collectives:
         if self._channel.size == 1:
             return
         for batch in self._batches(local_tensor(tensor).detach() for tensor in tensors):
-            flats = [_as_bytes(tensor.contiguous()) for tensor in batch]
+            flats = [as_bytes(tensor) for tensor in batch]
             data = flats[0] if len(flats) == 1 else torch.cat(flats)
             for part in data.split(self._chunk_bytes):
                 work = dist.broadcast(part, group_src=source, group=self._group(part), async_op=True)
@@ -59,8 +66,8 @@ class Collectives:
         if self._channel.size == 1:
             return rows
         received = rows.new_empty(rows.shape)
-        sent = _as_bytes(rows.contiguous())
-        work = dist.all_to_all_single(_as_bytes(received), sent, group=self._group(rows), async_op=True)
+        sent = as_bytes(rows)
+        work = dist.all_to_all_single(as_bytes(received), sent, group=self._group(rows), async_op=True)
         self._finish(work, rows, "a reduce-scatter")
         return received
 
@@ -68,7 +75,7 @@ class Collectives:
         if self._channel.size == 1:
             return own[None]
         rows = own.new_empty(self._channel.size, len(own))
-        work = dist.all_gather_single(_as_bytes(rows), _as_bytes(own.contiguous()), self._group(own), async_op=True)
+        work = all_gather_single(as_bytes(rows), as_bytes(own), self._group(own))
         self._finish(work, own, "an all-gather")
         return rows
 
@@ -95,11 +102,6 @@ class Collectives:
     def _finish(self, work: dist.Work, tensor: torch.Tensor, what: str) -> None:
         with self._channel.all_or_fail(what):
             finish(work, tensor.device, self._channel, what, self._timeout_s)
-
-
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    # A contiguous tensor may still have any stride on a dimension of length 1.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _combine(rows: torch.Tensor, op: str) -> torch.Tensor:

@@ -98,7 +98,7 @@ class Channel:
     def catch_up(self, what: str) -> None:
         """Before a collective that has no part in training, serve the ranks that are still busy with a gradient."""
         for channel, serve in list(training_channels.items()):
-            if (self._is_world or channel is self) and not channel.failed:
+            if (self._is_world or channel is self) and is_current(channel):
                 serve(what)
 
     def all_gather(self, value: Any, what: str, timeout_s: float | None = None) -> list[Any]:
@@ -187,6 +187,7 @@ class Channel:
         except PeerError:
             raise
         except OSError as error:
+            self.explain(error)
             raise PeerError(f"Could not get {what}: {error}. Resume from the last checkpoint.") from error
 
     def close(self) -> None:
@@ -298,6 +299,11 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
         channel = _open[name, ranks] = Channel(ranks, key, timeout_s or default_s, is_world=is_world)
         channel.timeout_s = default_s
     return channel
+
+
+def is_current(channel: Channel) -> bool:
+    """Whether a channel works, and does not belong to a process group that has since been destroyed."""
+    return not channel.failed and (channel.size == 1 or (dist.is_initialized() and channel in _open.values()))
 
 
 def world_channel(timeout_s: float | None = None) -> Channel:

@@ -10,6 +10,7 @@ import ctypes
 import time
 import weakref
 from datetime import timedelta
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,18 @@ from zerorng import _torch_private
 from zerorng.comm._channel import Channel
 
 _groups: weakref.WeakKeyDictionary[Channel, dict[str, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+
+
+def all_gather_single(output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
+    """Start an all-gather, by the name that this version of torch has for it."""
+    start: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return cast(dist.Work, start(output, input, group=group, async_op=True))
+
+
+def reduce_scatter_single(output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
+    """Start a reduce-scatter, by the name that this version of torch has for it."""
+    start: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return cast(dist.Work, start(output, input, group=group, async_op=True))
 
 
 def private_group(channel: Channel, device: torch.device, timeout_s: float) -> dist.ProcessGroup:
@@ -41,12 +54,13 @@ def _make(channel: Channel, device: torch.device, timeout: timedelta) -> dist.Pr
         "the number of process groups that they belong to",
         "Build the optimizer before making groups that hold only some of its ranks.",
     )
+    order: dict[str, Any] = {} if list(channel.ranks) == sorted(channel.ranks) else {"sort_ranks": False}
     group: dist.ProcessGroup = dist.new_group(
         list(channel.ranks),
         timeout + timedelta(seconds=30),  # Later than our own deadline, which can name the late rank.
         backend=dist.get_default_backend_for_device(device),
         use_local_synchronization=members_only,
-        sort_ranks=False,
+        **order,
     )
     return group
 

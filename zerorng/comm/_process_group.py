@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zerorng.comm._channel import Channel
-from zerorng.comm._groups import finish, private_group
+from zerorng.comm._groups import all_gather_single, finish, private_group, reduce_scatter_single
 from zerorng.comm._transport import Indices, Transfer, Visitor, lane_offsets, only
 
 _MOST_PADDING = 1.25
@@ -74,7 +74,7 @@ class ProcessGroupTransport:
         if widths.min() < width:
             outbox.zero_()
         fill(buffer, np.arange(size) * width)
-        work = dist.reduce_scatter_single(inbox, outbox, group=self._group, async_op=True)
+        work = reduce_scatter_single(inbox, outbox, self._group)
         return self._transfer(work, memory, buffer, np.array([size * width]), "a chunk of gradients")
 
     def _all_gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
@@ -84,7 +84,7 @@ class ProcessGroupTransport:
         fill(buffer, only(me, size, size * width))
         lanes = np.arange(size) * width
         lanes[me] = -1
-        work = dist.all_gather_single(inbox, outbox, group=self._group, async_op=True)
+        work = all_gather_single(inbox, outbox, self._group)
         return self._transfer(work, memory, buffer, lanes, "a chunk of parameters")
 
     @property

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 import torch
 
 from zerorng.comm import _wire
+from zerorng.comm._bytes import as_bytes
 from zerorng.comm._streams import SideStream
 from zerorng.comm._wire import Connection
 
@@ -59,7 +60,7 @@ class Responder:
             poller.register(self._alarm, select.POLLIN)
             poller.register(self._listener, select.POLLIN)
             while self._alarm.fileno() not in dict(poller.poll()):
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(Exception):  # The asker sees its connection close, and raises.
                     if caller := Connection.answer(self._listener, token):
                         with caller[0].socket:
                             self._reply(caller[0], *caller[1])
@@ -98,7 +99,7 @@ def fetch(address: list[Any], token: str, request: list[Any], await_reply: Calla
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+    return as_bytes(tensor).numpy().data
 
 
 class _Outliner(pickle.Pickler):

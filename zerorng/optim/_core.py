@@ -16,6 +16,7 @@ import torch
 from zerorng._errors import PeerError
 from zerorng._messages import inform, warn
 from zerorng._sharding import topology
+from zerorng._sharding.agreement import GradientConflict
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
 from zerorng._sharding.masks import where
 from zerorng._sharding.members import PARTIAL, SPLIT, Member
@@ -57,11 +58,14 @@ class Core:
         self.last_step: StepReport | None = None
         self.steps = self.skips_in_a_row = 0
         self.is_closed = False
+        self.groups: list[Group] = []
+        refusal = timeout_s = None
         try:
-            self.groups, refusal = read_groups(), None
+            self.groups = read_groups()
+            timeout_s = parse_timeout(given["timeout"])
         except (TypeError, ValueError) as error:
-            self.groups, refusal = [], error
-        self._connect(given["process_group"], parse_timeout(given["timeout"]))
+            refusal = error  # The other ranks must hear of it first.
+        self._connect(given["process_group"], timeout_s)
         data = self.exchange.channel
 
         members: list[Member] = []
@@ -91,7 +95,7 @@ class Core:
         self.weights = Weights(self.members, device)
         self.slices = Slices(StateDict(dict), self.members, self.weights, self.sharding)
         rule = RULES.get(optimizer_class)
-        self.fused = rule and Fused(rule, self.members, self.weights, self.store.gradients, whole)
+        self.fused = None if rule is None else Fused(rule, self.members, self.weights, self.store.gradients, whole)
         self._enrol(members, first_state)
         self.exchange.stores[self.store.key] = self.store
         data.serve(self.key, self.slices)
@@ -212,8 +216,7 @@ class Core:
         if self.is_closed:
             return
         data = self.exchange.channel
-        with contextlib.suppress(PeerError):
-            self.store.discard()
+        with contextlib.suppress(PeerError, GradientConflict):
             self.exchange.meet("optimizer.close()", timeout_s=self._timeout_s)
         self.is_closed = True
         self.store.retire(_CLOSED)
@@ -260,7 +263,7 @@ class Core:
                 return found
             return self._model.reduce(
                 found, lambda all_found: next(filter(None, all_found), None), call, self._timeout_s
-            )  # type: ignore[no-any-return]
+            )
 
         if (problem := spread(problem)) is not None:
             return problem

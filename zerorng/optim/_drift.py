@@ -12,6 +12,7 @@ from zerorng._errors import RankMismatchError
 from zerorng._messages import name_ranks
 from zerorng._sharding.members import SPLIT, Member
 from zerorng._torch_private import local_tensor
+from zerorng.comm._bytes import as_bytes
 from zerorng.comm._channel import Channel
 
 
@@ -51,7 +52,4 @@ def _find_drift(members: list[Member], channel: Channel, timeout_s: float) -> st
 
 def _checksum(param: torch.Tensor) -> str:
     local = local_tensor(param).detach().cpu()
-    data = (
-        local.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy() if local.numel() else b""
-    )
-    return f"{tuple(local.shape)}{zlib.crc32(data)}"  # type: ignore[arg-type]
+    return f"{tuple(local.shape)}{zlib.crc32(as_bytes(local).numpy().data)}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ class Inner:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return self._optimizer.defaults  # type: ignore[no-any-return]
+        return self._optimizer.defaults
 
     def add(self, groups: list[dict[str, Any]], members: list[Member]) -> State:
         """Take on groups, fill in their defaults, and return any state that the class makes right away."""
@@ -102,7 +103,9 @@ class Inner:
         else:
             shape = ((member.stop - member.start) // (2 if member.dtype.is_complex else 1),)
         dtype = member.dtype if member.dtype.is_complex else member.sum_dtype
-        return torch.zeros((), dtype=dtype, device=member.device).expand(shape).detach().requires_grad_()
+        # State made "like" a single element would keep its stride of 0.
+        zeros = torch.zeros(shape if math.prod(shape) <= 1 else (), dtype=dtype, device=member.device)
+        return zeros.expand(shape).detach().requires_grad_()
 
 
 def _values(group: Mapping[str, Any]) -> dict[str, Any]:

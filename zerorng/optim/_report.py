@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepReport:
-    """`optimizer.last_step`. The byte counts are this rank's payload since the step before; the rest is equal on all."""
+    """`optimizer.last_step`. Byte counts are this rank's payload since the step before; the rest is equal on all."""
 
     grad_norm: float  # before clipping
     clipped: bool

@@ -173,7 +173,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         store.read("norms", float(norm_type))
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
         return {
-            names[index] if names else index: store.norm(index, float(norm_type))
+            names[index] if names else index: store.reads.norm(index, float(norm_type))
             for index, is_present in enumerate(store.gradients.present)
             if is_present
         }

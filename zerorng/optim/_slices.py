@@ -55,7 +55,9 @@ def element_range(member: Member, position: int | None = None) -> tuple[int, int
 class Slices:
     """Outlives its optimizer until every rank has let go, since a peer may still ask for it."""
 
-    def __init__(self, state: dict[torch.Tensor, Any], members: list[Member], weights: Weights, sharding: Sharding):
+    def __init__(
+        self, state: dict[torch.Tensor, Any], members: list[Member], weights: Weights, sharding: Sharding
+    ) -> None:
         self.state, self.members, self.sharding = state, members, sharding
         self.weights = weights
         self.stamp = 0  # How many times the state has changed.

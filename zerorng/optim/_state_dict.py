@@ -87,7 +87,8 @@ def load(core: Core, state_dict: dict[str, Any]) -> None:
                 f"The state dict has state for {list(unknown)[:5]}, which none of its groups lists. {_CURE}"
             )
         states = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
-        parts = [_cut(core, member, values) for member, values in zip(core.members, states, strict=True)]
+        may_be_blank = _torch_private.distributed_checkpoint_options() is not None
+        parts = [_cut(core, member, values, may_be_blank) for member, values in zip(core.members, states, strict=True)]
         seed, clock = saved_groups[0].get(SEED), saved_groups[0].get(CLOCK)
         if seed is not None:
             rng_hooks.check_seed(seed)
@@ -104,9 +105,9 @@ def _summary(values: dict[str, Any]) -> str:
     return f"{sorted(values)} at step {float(values.get('step', 0)):g}"
 
 
-def _cut(core: Core, member: Member, values: dict[str, Any]) -> StateSlice:
+def _cut(core: Core, member: Member, values: dict[str, Any], may_be_blank: bool) -> StateSlice:
     part, (start, stop) = StateSlice(), element_range(member)
-    is_blank = _is_blank(values)
+    is_blank = ("step" in values or may_be_blank) and _is_blank(values)
     for key, value in values.items():
         if core.slices.is_sliced(key, value):
             local = _local_part(member, key, value)
@@ -120,7 +121,7 @@ def _cut(core: Core, member: Member, values: dict[str, Any]) -> StateSlice:
 def _is_blank(values: dict[str, Any]) -> bool:
     """Whether this is what `_add_blanks` makes for a parameter that has not been stepped."""
     others = [_torch_private.local_tensor(values[key]) for key in sorted(values, key="step".__ne__) if key != MASTER]
-    return "step" in values and not any(v.any() if isinstance(v, torch.Tensor) else v for v in others)
+    return not any(v.any() if isinstance(v, torch.Tensor) else v for v in others)
 
 
 def _local_part(member: Member, key: str, value: torch.Tensor) -> torch.Tensor:

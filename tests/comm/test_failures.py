@@ -1,0 +1,148 @@
+"""Peers that die, stall or leave. The process group's timeout is a minute, and `limit_s` is well below it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import zerorng
+from tests.ranks import on_ranks, run_ranks
+from tests.twins import Twins, loss_of, rank
+
+each_transport = pytest.mark.parametrize("transport", ["shared_memory", "process_group"])
+
+
+def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
+    twins = Twins(name="AdamW", options={"transport": transport, "timeout": 30, "max_chunk_bytes": 600}, lr=0.001)
+    twins.train(1)
+    object.__setattr__(twins.optimizer._core.store.peers, "timeout_s", timeout)
+    twins.optimizer._core.store.peers.transport._timeout_s = timeout
+
+    def fail(*_):
+        time.sleep(60) if how == "sleep" else os.kill(os.getpid(), how)
+
+    if rank() == victim:
+        if moment == "between steps":
+            fail()
+        elif moment == "in backward":
+            twins.model[0].weight.register_hook(fail)
+        else:
+            zerorng._ops.update = fail
+    with pytest.raises(zerorng.PeerError) as caught:
+        loss_of(twins.model, rank()).backward()
+        twins.optimizer.step()
+    with pytest.raises(RuntimeError):
+        twins.optimizer.step()
+    if moment == "in the update":
+        with pytest.raises(RuntimeError, match="half updated"):
+            twins.optimizer.state_dict()
+    return type(caught.value), str(caught.value)
+
+
+@each_transport
+@pytest.mark.parametrize(
+    ("victim", "moment"), [(0, "in backward"), (2, "in backward"), (1, "between steps"), (1, "in the update")]
+)
+def test_survivors_name_a_dead_peer_whatever_the_timeout(transport, victim, moment):
+    before = set(os.listdir("/dev/shm"))
+    results = run_ranks(
+        3, train_until_a_peer_fails, transport, victim, moment, signal.SIGKILL, may_die=[victim], limit_s=25
+    )
+    del results[victim]
+    assert all(f"rank {victim} died" in message for _, message in results), results
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if not name.startswith(("sem.", "torch_"))]
+
+
+@pytest.mark.parametrize(
+    ("transport", "victim", "moment", "how", "expected"),
+    [
+        ("shared_memory", 1, "between steps", "sleep", ["for backward()", "Late: rank 1"]),
+        ("shared_memory", 0, "in backward", signal.SIGSTOP, ["a chunk of gradients", "No answer from rank 0"]),
+        ("process_group", 2, "in backward", signal.SIGSTOP, ["a chunk of gradients", "No answer from rank 2"]),
+        ("process_group", 0, "in the update", "sleep", ["a chunk of parameters", "Late: rank 0"]),
+    ],
+)
+def test_a_stalled_peer_is_named_at_the_timeout(transport, victim, moment, how, expected):
+    results = run_ranks(3, train_until_a_peer_fails, transport, victim, moment, how, 1.5, may_die=[victim], limit_s=25)
+    del results[victim]
+    for kind, message in results:
+        assert kind is zerorng.PeerTimeoutError and all(part in message for part in ["waited 1.5 s", *expected]), (
+            message
+        )
+
+
+def interrupt_a_wait(transport):
+    twins = Twins(options={"transport": transport, "timeout": 3600})
+    if rank() == 1:
+        twins.model[0].weight.register_hook(lambda _: time.sleep(60))
+    else:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(1.0, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        loss_of(twins.model, 0).backward()
+    return True
+
+
+@each_transport
+def test_ctrl_c_ends_a_wait_and_the_process_can_exit(transport):
+    assert run_ranks(2, interrupt_a_wait, transport, may_die=[1], limit_s=25)[0] is True
+
+
+def die_with_a_forked_child():
+    twins = Twins(options={"timeout": 3600})
+    if rank() == 1:
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(8,)).start()
+        os.kill(os.getpid(), signal.SIGKILL)
+    twins.optimizer._core.exchange.channel.timeout_s = 4
+    with pytest.raises(zerorng.PeerError, match="rank 1 died"):
+        zerorng.comm._channel.world_channel().reduce(None, list, "a test")
+
+
+def test_a_data_loader_worker_does_not_hide_its_parents_death():
+    assert run_ranks(2, die_with_a_forked_child, may_die=[1], limit_s=25)[0] is None
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+@on_ranks(3)
+def test_a_rank_whose_program_ends_early_is_named(leaver):
+    twins = Twins(options={"timeout": 3600})
+    twins.train(1)
+    if rank() != leaver:
+        with pytest.raises(zerorng.PeerError, match=rf"ended on rank {leaver} .*zerorng\.join"):
+            loss_of(twins.model, 0).backward()
+
+
+@on_ranks(2)
+def test_a_rank_that_ends_does_not_keep_peers_in_their_own_collective():
+    Twins(options={"timeout": 3600}).train(1)
+    if rank() == 0:
+        with pytest.raises(RuntimeError, match=r"Connection (closed|reset) by peer"):
+            dist.all_reduce(torch.ones(1))
+
+
+@on_ranks(2)
+def test_an_update_that_fails_on_one_rank_stops_all():
+    twins = Twins(name="AdamW", lr=0.001)
+    twins.train(1)
+    twins.backward()
+    if rank() == 1:
+        twins.optimizer.state[twins.model[0].weight]["exp_avg"] = torch.zeros(131, 7)
+    with pytest.raises((ValueError, zerorng.PeerError), match="this rank holds a slice"):
+        twins.optimizer.step()
+    for use in (twins.optimizer.step, twins.optimizer.state_dict):
+        with pytest.raises(RuntimeError, match="half updated"):
+            use()
+    twins.optimizer.close()
+
+
+@on_ranks(2)
+def test_a_rank_that_never_builds_the_optimizer_is_named():
+    if rank() == 0:
+        with pytest.raises(zerorng.PeerTimeoutError, match=r"waited 0\.5 s for rank 1 to connect"):
+            Twins(options={"timeout": 0.5})
+    dist.barrier()

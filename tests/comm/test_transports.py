@@ -1,0 +1,104 @@
+import errno
+import os
+import socket
+from unittest import mock
+
+import pytest
+
+import zerorng
+from tests.ranks import on_ranks, run_ranks
+from tests.twins import Twins, mlp
+from zerorng.comm import _choice, _process_group, _segment, _wire
+from zerorng.comm._channel import world_channel
+
+
+class LateWork:
+    """A collective that reads its input, and writes its output, only when it is waited for."""
+
+    def __init__(self, start):
+        self.start = start
+
+    def is_completed(self):
+        return False
+
+    def wait(self, timeout=None):
+        return self.start().wait()
+
+
+class Treacherous(_process_group.ProcessGroupTransport):
+    """Fills buffers with NaN the moment they are released, and before they are handed out."""
+
+    def _lease(self, numel, dtype):
+        memory, buffer = super()._lease(numel, dtype)
+        return memory.fill_(255), buffer
+
+    def _transfer(self, work, memory, *rest):
+        transfer = super()._transfer(work, memory, *rest)
+        release = transfer.release
+        transfer.release = lambda: (memory.fill_(255), release())
+        return transfer
+
+
+@pytest.mark.parametrize("rings", [False, True])
+@on_ranks(2, 3)
+def test_buffers_live_until_a_late_collective_has_used_them(rings):
+    """With `rings`, these are the calls that go to NCCL, padding included."""
+    calls = set()
+
+    def late(owner, name):
+        real = getattr(owner, name)
+        setattr(owner, name, lambda *args: (calls.add(name), LateWork(lambda: real(*args)))[1])
+
+    late(Treacherous, "_all_to_all")
+    late(_process_group, "reduce_scatter_single")
+    late(_process_group, "all_gather_single")
+    _choice.ProcessGroupTransport = lambda *args, **_: Treacherous(*args, ring_scatter=rings, ring_gather=rings)
+    twins = Twins(options={"transport": "process_group", "max_grad_norm": 0.1, "max_chunk_bytes": 1536})
+    twins.train(3)
+    assert calls == ({"_all_to_all", "reduce_scatter_single", "all_gather_single"} if rings else {"_all_to_all"})
+
+
+@pytest.mark.parametrize(
+    ("room_bytes", "expected"), [(None, "process_group"), (2**20, "process_group"), (64 * 10**6, "shared_memory")]
+)
+@on_ranks(2)
+def test_shared_memory_that_is_absent_or_small(room_bytes, expected):
+    allocate = os.posix_fallocate
+
+    def within_room(descriptor, offset, size):
+        if size > room_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        allocate(descriptor, offset, size)
+
+    if room_bytes is None:
+        _segment.DIRECTORY = "/no/such/folder"
+    with mock.patch("os.posix_fallocate", within_room):
+        twins = Twins(options={"max_chunk_bytes": "64MiB"})
+        assert twins.optimizer.transport == expected
+        twins.train(2)
+        if expected == "process_group":
+            with pytest.raises(ValueError, match=r'can\'t hold \d+ bytes.*Use transport="auto"'):
+                zerorng.optim.SGD(mlp().parameters(), transport="shared_memory")
+
+
+def transport_in_use():
+    twins = Twins()
+    twins.train(1)
+    return twins.optimizer.transport
+
+
+def test_without_native_kernels_the_process_group_carries_the_chunks():
+    assert run_ranks(2, transport_in_use, env={"ZERORNG_KERNELS": "torch"}) == ["process_group"] * 2
+
+
+@on_ranks(2)
+def test_a_caller_without_the_jobs_token_gets_nothing():
+    twins = Twins(name="AdamW", lr=0.001)
+    twins.train(1)
+    address = world_channel()._responder.address
+    assert address[0] == "127.0.0.1"
+    for greeting in (_wire.encode(["guess", [1, 2, 1000, 1.0]]), b"GET / HTTP/1.0\r\n\r\n"[:8], _wire.encode(7)):
+        with socket.create_connection(tuple(address), 10) as caller:
+            caller.sendall(greeting)
+            assert caller.recv(1) == b""
+    assert len(twins.optimizer.state_dict()["state"]) == 6

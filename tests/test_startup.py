@@ -1,0 +1,77 @@
+import logging
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import zerorng
+from tests.ranks import on_ranks
+from tests.twins import assert_same_everywhere, gathered, rank
+from zerorng._layout import ranks_along
+
+
+def test_alone():
+    layout = zerorng.init(3, device="cpu")
+    assert (layout.rank, layout.world_size, layout.is_main, layout.dp_size, layout.tp_size) == (0, 1, True, 1, 1)
+    draws = (random.random(), np.random.rand(), torch.rand(1).item())
+    zerorng.init(3, device="cpu")
+    assert (random.random(), np.random.rand(), torch.rand(1).item()) == draws
+
+
+@on_ranks(4)
+def test_layouts():
+    layout = zerorng.init(0, tensor_parallel=2)
+    assert (layout.dp_rank, layout.tp_rank, layout.mesh.mesh_dim_names) == (rank() // 2, rank() % 2, ("dp", "tp"))
+    layout = zerorng.init(0, mesh=dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("sp", "dp")))
+    assert (layout.sp_rank, layout.dp_rank, layout.tp_size) == (rank() // 2, rank() % 2, 1)
+    assert ranks_along(layout, "dp", "sp") == (0, 2, 1, 3)
+
+
+@on_ranks(2)
+def test_a_drawn_seed_is_agreed_on_and_logged_once():
+    records = []
+    logging.getLogger("zerorng").setLevel(logging.INFO)
+    logging.getLogger("zerorng").addFilter(records.append)
+    zerorng.init()
+    seed = zerorng.rng.identity().seed
+    assert_same_everywhere((seed, torch.rand(3).tolist()))
+    assert gathered([f"seed={seed}" in record.getMessage() for record in records]) == [[True], []]
+
+
+@on_ranks(3)
+def test_bad_arguments_raise_on_every_rank():
+    cases = [
+        ({"seed": 1, "tensor_parallel": 2}, "tensor_parallel=2 does not divide the world size of 3"),
+        ({"seed": -1 if rank() == 2 else 1}, "-1"),
+        ({"seed": rank()}, "seed is 0 on rank 0 but 1 on rank 1"),
+        ({"tensor_parallel": 0}, "tensor_parallel=0"),
+        ({"mesh": dist.init_device_mesh("cpu", (3,), mesh_dim_names=("data",))}, "Name each one from"),
+    ]
+    for arguments, message in cases:
+        with pytest.raises(ValueError, match=message):
+            zerorng.init(**arguments)
+    assert zerorng.init(1).dp_size == 3
+
+
+def test_importing_has_no_side_effects():
+    program = """
+import logging, os, random, sys, threading, warnings
+import numpy, torch
+
+def facts():
+    generators = (random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+    return generators, dict(os.environ), threading.active_count(), logging.root.handlers[:], torch.get_num_threads()
+
+before = facts()
+warnings.simplefilter("error")
+import zerorng
+assert facts() == before and not torch.distributed.is_initialized()
+heavy = {"torch._dynamo", "torch.distributed.tensor", "triton", "transformers", "accelerate", "lightning"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
