@@ -1,3 +1,0 @@
-from tests.rng.conftest import unseeded
-
-__all__ = ["unseeded"]
