@@ -1,0 +1,1 @@
+"""The commands of `python -m zerorng`. Each module has `add_commands(subparsers)`."""
