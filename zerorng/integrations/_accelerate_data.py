@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
+from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler  # type: ignore[import-untyped]
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from zerorng import _layout, rng
@@ -35,7 +35,7 @@ def shard_of(loader: Any) -> BatchSamplerShard | None:
 
 def keep_order_common(loader: Any, number: int) -> None:
     """Protect a prepared loader whose sampler may shuffle with a global generator."""
-    shard = shard_of(loader)
+    shard: Any = shard_of(loader)
     if type(shard) is not BatchSamplerShard:
         return
     batches = shard.batch_sampler

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerorng import _layout
+from zerorng import _layout, rng
 from zerorng._sharding.exchange import live_exchanges
 from zerorng._startup import broadcast_module
 from zerorng.optim._sharded import ShardedOptimizer
@@ -81,7 +81,8 @@ class Replica:
         held = _held_parameters()
         loose = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad and id(p) not in held]
         if loose:
-            self._keepers.append(ShardedOptimizer(loose, torch.optim.SGD, lr=0.0, **self._options))
+            with rng.seeded(0):  # The real optimizer may be yet to come: leave the generators as they are.
+                self._keepers.append(ShardedOptimizer(loose, torch.optim.SGD, lr=0.0, **self._options))
 
     def _broadcast(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())

@@ -160,10 +160,8 @@ class Accelerator(accelerate.Accelerator):
             self._is_seeded = True
 
     def _cover_models(self) -> None:
-        if self._is_preparing or not self._replicas:
+        if self._is_preparing:
             return
-        if self.num_processes > 1:
-            self._seed_once()
         optimizers = [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]
         for replica in self._replicas:
             replica.follow(optimizers)

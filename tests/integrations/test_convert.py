@@ -1,0 +1,98 @@
+"""Sharding an optimizer that a script has built already."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+
+import zerorng
+from zerorng.integrations._convert import shard_in_place
+
+
+def train(model, optimizer, scheduler=None, steps=3):
+    for step in range(steps):
+        model(torch.arange(10.0).view(2, 5) - step).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler is not None:
+            scheduler.step()
+
+
+def twins():
+    model = torch.nn.Linear(5, 3, bias=False)
+    torch.nn.init.constant_(model.weight, 0.3)
+    return model, copy.deepcopy(model)
+
+
+@pytest.mark.parametrize("name", [name for name in zerorng.optim.__all__ if hasattr(torch.optim, name)])
+def test_state_hooks_and_nested_schedulers_carry_over(name):
+    weights, calls = [], []
+    for model, is_sharded in zip(twins(), (False, True), strict=True):
+        optimizer = getattr(torch.optim, name)(model.named_parameters(), lr=0.01)
+        parts = [torch.optim.lr_scheduler.LinearLR(optimizer), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+        scheduler = torch.optim.lr_scheduler.SequentialLR(optimizer, parts, [4])
+        optimizer.register_step_post_hook(lambda *_, is_sharded=is_sharded: calls.append(is_sharded))
+        train(model, optimizer, scheduler)
+        if is_sharded:
+            assert shard_in_place(optimizer, {}) is optimizer
+            assert isinstance(optimizer, zerorng.ShardedOptimizer)
+        train(model, optimizer, scheduler)
+        weights.append(model.weight)
+    torch.testing.assert_close(*weights)
+    assert calls == [False] * 6 + [True] * 6
+
+
+def test_a_scheduler_does_not_warn_that_step_was_replaced():
+    model, _ = twins()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    shard_in_place(optimizer, {})
+    with warnings.catch_warnings(action="error"):
+        train(model, optimizer, scheduler)
+    assert optimizer.param_groups[0]["lr"] == 0.01 / 8
+
+
+class Signed(torch.optim.Optimizer):
+    """`flip` is kept outside `defaults`."""
+
+    def __init__(self, params, lr, flip=False):
+        super().__init__(params, {"lr": lr})
+        self.flip = flip
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.add_(param.grad.sign(), alpha=group["lr"] if self.flip else -group["lr"])
+
+
+class Averaging(Signed):
+    def eval(self):
+        """As schedule-free optimizers have."""
+
+
+def test_another_class_runs_with_a_partition():
+    plain, model = twins()
+    train(plain, Signed(plain.parameters(), 0.01))
+    train(model, shard_in_place(Signed(model.parameters(), 0.01), {"partition": "elements"}))
+    torch.testing.assert_close(model.weight, plain.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "options", "message"),
+    [
+        (Signed, {}, {}, "Pass partition="),
+        (Signed, {"flip": True}, {"partition": "elements"}, "flip can't be read from its defaults"),
+        (Averaging, {}, {"partition": "elements"}, "swaps the weights"),
+        (torch.optim.SGD, {}, {"max_chunk_bytes": "lots"}, "max_chunk_bytes"),
+    ],
+)
+def test_a_refused_optimizer_stays_usable(kind, arguments, options, message):
+    plain, model = twins()
+    optimizer = kind(model.parameters(), 0.01, **arguments)
+    with pytest.raises(ValueError, match=message):
+        shard_in_place(optimizer, options)
+    train(plain, kind(plain.parameters(), 0.01, **arguments))
+    train(model, optimizer)
+    assert type(optimizer) is kind and torch.equal(model.weight, plain.weight)

@@ -1,0 +1,27 @@
+"""A framework is imported only by its own integration, and a missing one names the extra."""
+
+import importlib
+import sys
+
+from tests.ranks import run_ranks
+
+FRAMEWORKS = ("transformers", "accelerate", "lightning")
+
+
+def import_without_frameworks():
+    importlib.import_module("zerorng.integrations")
+    loaded, errors = [name for name in FRAMEWORKS if name in sys.modules], {}
+    sys.modules.update(dict.fromkeys(FRAMEWORKS))
+    for name in FRAMEWORKS:
+        try:
+            importlib.import_module(f"zerorng.integrations.{name}")
+        except ModuleNotFoundError as error:
+            errors[name] = str(error)
+    return loaded, errors
+
+
+def test_frameworks_are_optional():
+    [(loaded, errors)] = run_ranks(1, import_without_frameworks)
+    assert loaded == []
+    for name in FRAMEWORKS:
+        assert errors[name].endswith(f'needs the package {name}. Run: pip install "zerorng[{name}]"')
