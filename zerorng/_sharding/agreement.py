@@ -106,9 +106,10 @@ def _require_edits(leader: Any, active: list[Any]) -> None:
         for key, log in first.logs.items():
             if edits.after(log, wish.logs[key]) is None:
                 same = len(list(itertools.takewhile(bool, map(operator.eq, log, wish.logs[key]))))
+                ours, theirs = edits.describe(log[same:]), edits.describe(wish.logs[key][same:])
                 raise GradientConflict(
                     f"Ranks treated the gradient differently: {name_ranks(first_ranks, first_count)} did "
-                    f"{edits.describe(log[same:])}, but {name_ranks(ranks, count)} did {edits.describe(wish.logs[key][same:])}. "
+                    f"{ours}, but {name_ranks(ranks, count)} did {theirs}. "
                     "The gradient is shared, so every rank must clear, clip, scale and assign it alike. If a rank "
                     "may have no gradient of its own, clip with max_grad_norm=. The gradient has been discarded."
                 )

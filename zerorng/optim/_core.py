@@ -18,7 +18,6 @@ from zerorng._messages import inform, warn
 from zerorng._sharding import topology
 from zerorng._sharding.agreement import GradientConflict
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
-from zerorng._sharding.masks import where
 from zerorng._sharding.members import PARTIAL, SPLIT, Member
 from zerorng._sharding.peers import Peers
 from zerorng._sharding.plan import Dealer
@@ -36,6 +35,7 @@ from zerorng.optim._inner import Inner
 from zerorng.optim._options import TENSORS, Options, check_group
 from zerorng.optim._report import StepReport
 from zerorng.optim._slices import Slices, StateDict, StateSlice
+from zerorng.optim._takeover import take_over
 from zerorng.rng import _hooks as rng_hooks
 
 Group = dict[str, Any]
@@ -273,7 +273,7 @@ class Core:
         return spread(problem)
 
     def _enrol(self, members: list[Member], first_state: dict[torch.Tensor, Any]) -> None:
-        _take_over([member.param for member in members], self.store)
+        take_over([member.param for member in members], self.store)
         with self.changing_state("the copy of the first replica's weights"):
             collectives = Collectives(self.exchange.channel, self.chunk_bytes, self._timeout_s)
             collectives.broadcast([member.param for member in members], 0)
@@ -295,20 +295,3 @@ class Core:
                 "Replicas hold equal random states, so their dropout masks will be equal. Call "
                 "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
             )
-
-
-def _take_over(params: list[torch.Tensor], newcomer: Store) -> None:
-    """Retire older optimizers that hold any of `params`. The gradients that they have go back into `.grad`."""
-    wanted = set(map(id, params))
-    for exchange in live_exchanges():
-        for store in list(exchange.stores.values()):
-            if store is newcomer or not any(id(member.param) in wanted for member in store.members):
-                continue
-            if exchange is not newcomer.exchange:
-                exchange.meet(_BUILD)
-            kept = [] if store.retired or store.gradients.problem() else where(store.gradients.present)
-            gradients = [store.reads.serve("values", index) for index in kept]
-            store.retire("A newer optimizer has taken over these parameters. Step that one.")
-            for index, gradient in zip(kept, gradients, strict=True):
-                member = store.members[index]
-                member.param.grad = member.as_param(gradient.to(member.dtype))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from zerorng._sharding.exchange import live_exchanges
+from zerorng._sharding.exchange import Exchange, live_exchanges
 
 
 @contextlib.contextmanager
@@ -24,13 +24,10 @@ def join(*stateful: Any) -> Iterator[None]:
     for item in objects:
         if isinstance(item, torch.nn.Module) or not hasattr(item, "load_state_dict"):
             raise TypeError(f"join() takes schedulers and scalers, not a {type(item).__name__}. Leave it out.")
+    for exchange in _shared_exchanges():
+        exchange.meet("the start of zerorng.join()")  # Sends what was left unsent, so that a clear reaches it.
     yield
-    exchanges = [exchange for exchange in live_exchanges() if exchange.channel.size > 1]
-    if len(exchanges) > 1:
-        raise RuntimeError(
-            "join() needs all optimizers on one process group. Give every rank the same number of steps."
-        )
-    for exchange in exchanges:
+    for exchange in _shared_exchanges():
         stores = dict(exchange.stores)
         is_last = exchange.follow()
         offer = None
@@ -48,3 +45,12 @@ def join(*stateful: Any) -> Iterator[None]:
                 item.load_state_dict(state)
             for key in stores.keys() & values.keys():
                 stores[key].follower.adopt(values[key])
+
+
+def _shared_exchanges() -> list[Exchange]:
+    exchanges = [exchange for exchange in live_exchanges() if exchange.channel.size > 1]
+    if len(exchanges) > 1:
+        raise RuntimeError(
+            "join() needs all optimizers on one process group. Give every rank the same number of steps."
+        )
+    return exchanges

@@ -1,0 +1,41 @@
+# Every target works in a fresh clone: it makes .venv, installs what it needs, and builds the kernels.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+SUITES ?= step
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/has-examples
+	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
+
+test: .venv/has-dev
+	$(BIN)/python -m pytest --numprocesses 2
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-deepspeed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(SUITES)
+
+clean:
+	rm -rf .venv build dist *.egg-info zerorng/*.so
+
+# torch goes in first, so that no other package chooses its version.
+.venv/has-torch:
+	$(PYTHON) -m venv .venv
+	$(PIP) '$(TORCH)'
+	touch $@
+
+.venv/has-examples .venv/has-dev .venv/has-bench: .venv/has-%: .venv/has-torch $(BUILD_INPUTS)
+	$(PIP) --editable '.[$*]'
+	touch $@
+
+.venv/has-deepspeed: .venv/has-bench
+	DS_ACCELERATOR=cpu $(PIP) --no-build-isolation deepspeed
+	touch $@
