@@ -107,8 +107,12 @@ class FairScale(Contender):
         from fairscale.nn.data_parallel import ShardedDataParallel
         from fairscale.optim import OSS
 
-        self.optimizer = OSS(list(self.model.parameters()), torch.optim.AdamW, fused=True, **ADAMW)
-        self.model = ShardedDataParallel(self.model, self.optimizer, auto_refresh_trainable=False, **self.options)
+        params = list(self.model.parameters())
+        self.optimizer = OSS(params, torch.optim.AdamW, fused=True, **ADAMW)
+        # Its buckets cost a copy, which pays only between hosts or with very many tensors.
+        has_buckets = len(params) > 1000 or int(os.environ["LOCAL_WORLD_SIZE"]) < dist.get_world_size()
+        options = ({} if has_buckets else {"reduce_buffer_size": 0}) | self.options
+        self.model = ShardedDataParallel(self.model, self.optimizer, auto_refresh_trainable=False, **options)
 
     def update(self) -> None:
         self.optimizer.clip_grad_norm(MAX_GRAD_NORM)
@@ -146,20 +150,25 @@ class DeepSpeed(Contender):
         # It compiles an extension at first use, with the ninja that pip put beside Python.
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         os.environ.update(DS_ACCELERATOR=device, PATH=path)
-        super().import_package(device)
+        import deepspeed
+
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        deepspeed.init_distributed()
 
     def build(self) -> None:
         import deepspeed
 
         super().build()
         param = next(self.model.parameters())
+        # On the CPU, small buckets that are reduced to their owners take less time and memory than its defaults.
+        on_cpu = {"reduce_bucket_size": 4_000_000, "use_multi_rank_bucket_allreduce": False}
+        tuned = {"overlap_comm": True} if param.is_cuda else on_cpu
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": len(self.indices),
             "gradient_clipping": MAX_GRAD_NORM,
             "bf16": {"enabled": param.dtype == torch.bfloat16},
-            "zero_optimization": {"stage": 2, "overlap_comm": param.is_cuda, **self.options},
+            "zero_optimization": {"stage": 2, **tuned, **self.options},
         }
         self.model, *_ = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)
 

@@ -73,7 +73,8 @@ def forked(entry: Entry) -> Iterator[list[Connection]]:
         folder, connections = stack.enter_context(tempfile.TemporaryDirectory()), []
         for rank in range(entry.ranks):
             ours, theirs = context.Pipe()
-            environment = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(entry.ranks)}
+            environment = {"RANK": str(rank), "WORLD_SIZE": str(entry.ranks)}
+            environment |= {f"LOCAL_{name}": value for name, value in environment.items()}
             environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
             process = context.Process(target=serve, args=(theirs, f"file://{folder}/store", environment))
             process.start()

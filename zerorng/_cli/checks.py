@@ -33,7 +33,11 @@ def probe_transport(device: torch.device, transport: Any) -> dict[str, Any]:
     rates = {name: param.nbytes / statistics.median(seconds[name] for seconds in rounds[1:]) for name in calls}
     report = optimizer.last_step
     sent = report.gradient_bytes_sent + report.parameter_bytes_sent if report else 0
-    found = {"transport": optimizer.transport, "reason": optimizer._core.transport_reason, "rates": rates}
+    found: dict[str, Any] = {
+        "transport": optimizer.transport,
+        "reason": optimizer._core.transport_reason,
+        "rates": rates,
+    }
     found |= {"probe_bytes": param.nbytes, "sent_bytes": sent, "chunk_bytes": optimizer.max_chunk_bytes}
     optimizer.close()
     return found
