@@ -1,5 +1,6 @@
 """The manual's Python blocks run, its links lead somewhere, and its reference is complete."""
 
+import ast
 import importlib
 import os
 import re
@@ -41,3 +42,11 @@ def test_the_reference_lists_every_public_name(module):
     reference = (ROOT / "docs" / "api.md").read_text()
     names = importlib.import_module(module).__all__
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "zerorng").rglob("*.py")]
+    texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
+    assert len(quotes) > 20 and [quote for quote in quotes if quote not in texts] == []

@@ -2,6 +2,7 @@ import logging
 import random
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import zerorng
 from tests.ranks import on_ranks
 from tests.twins import assert_same_everywhere, gathered, rank
 from zerorng._layout import ranks_along
+from zerorng._torch_private import default_store
+from zerorng.comm._rendezvous import unused_part
 
 
 def test_alone():
@@ -75,3 +78,14 @@ assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+@on_ranks(3)
+def test_a_restarted_job_sees_nothing_of_the_attempt_before():
+    for attempt in range(2):
+        time.sleep(0.05 * rank())  # Rank 0 first answers the names that the last attempt left.
+        store = unused_part(default_store(), rank(), 3)
+        assert not store.check([f"address/{rank()}"])
+        store.set(f"address/{rank()}", str(attempt))
+        assert [store.get(f"address/{other}") for other in range(3)] == [str(attempt).encode()] * 3
+        dist.barrier()

@@ -18,6 +18,7 @@ from zerorng._torch_private import local_tensor
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._channel import open_channel, world_channel
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes
+from zerorng.comm._rendezvous import unused_part
 from zerorng.rng import _hooks as rng_hooks
 
 if TYPE_CHECKING:
@@ -111,9 +112,8 @@ def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -
 
 
 def _start_process_group(device: torch.device) -> None:
-    # After a restart, torchrun's store still holds the addresses of the ranks that died.
     store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = unused_part(store, rank, size)
     backend = (
         "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     )

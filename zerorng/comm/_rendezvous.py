@@ -76,3 +76,27 @@ def _host(store: dist.Store, key: str, ranks: tuple[int, ...], address: Any, tim
                 connection.send(_wire.encode("welcome"))
     store.delete_key(key)
     return star
+
+
+def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of `store` that no earlier attempt at this job has written to.
+
+    After a restart, torchrun's store still holds the addresses of the ranks that died, and its hosts need not agree on
+    how many restarts there were. So rank 0 draws a prefix, and gives it to each rank under a name that the rank drew.
+    """
+    drawn = secrets.token_hex(16)
+    if rank != 0:
+        store.set(f"zerorng/hello/{rank}", drawn)
+        fresh = dist.PrefixStore(store.get(f"zerorng/welcome/{drawn}").decode(), store)
+        fresh.set(f"here/{rank}", "")
+        return fresh
+    fresh, missing = dist.PrefixStore(drawn, store), list(range(1, size))
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while missing := [other for other in missing if not fresh.check([f"here/{other}"])]:
+        if time.monotonic() > deadline:
+            raise PeerTimeoutError(f"zerorng.init() waited {store.timeout} for {name_ranks(missing)}. {_ADVICE}")
+        for other in missing:
+            if store.check([f"zerorng/hello/{other}"]):
+                store.set(f"zerorng/welcome/{store.get(f'zerorng/hello/{other}').decode()}", drawn)
+        time.sleep(0.01)
+    return fresh

@@ -16,7 +16,6 @@ import torch
 from zerorng._errors import PeerError
 from zerorng._messages import inform, warn
 from zerorng._sharding import topology
-from zerorng._sharding.agreement import GradientConflict
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
 from zerorng._sharding.members import PARTIAL, SPLIT, Member
 from zerorng._sharding.peers import Peers
@@ -216,7 +215,7 @@ class Core:
         if self.is_closed:
             return
         data = self.exchange.channel
-        with contextlib.suppress(PeerError, GradientConflict):
+        with contextlib.suppress(PeerError):
             self.exchange.meet("optimizer.close()", timeout_s=self._timeout_s)
         self.is_closed = True
         self.store.retire(_CLOSED)
