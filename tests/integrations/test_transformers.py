@@ -206,6 +206,35 @@ def test_model_init_repeats_a_run_and_options_reach_the_optimizer(results):
     assert 0 < first["last_step"].largest_chunk_bytes <= 256
 
 
+class Regression(support.Net):
+    def forward(self, inputs, labels):
+        return {"loss": (self.head(self.norm(self.body(self.frozen(inputs)))) - labels).square().mean()}
+
+
+@scenarios.on_two_ranks
+def buffered(folder):
+    samples = [{"inputs": inputs, "labels": labels} for inputs, labels, _ in support.regression_data(32)]
+    way = SGD | {"per_device_train_batch_size": 8}  # BatchNorm over two samples would magnify rounding errors.
+
+    def weights(evaluate_first=False, **settings):
+        trainer = build(folder, extras=lambda _: {"model": Regression(), "train_dataset": samples}, **way, **settings)
+        if evaluate_first:
+            trainer.evaluate(samples)
+        trainer.train()
+        trainer.train()
+        return {"weights": support.weights_of(trainer.model)}
+
+    compiled = weights(evaluate_first=True, torch_compile_backend="eager")
+    return {"stock": weights(stock=True), "compiled": compiled, "apart": weights(ddp_broadcast_buffers=False)}
+
+
+def test_buffers_and_frozen_layers_follow_rank_0_in_a_model_that_evaluation_compiled(results):
+    first, second = results["buffered"]
+    torch.testing.assert_close(first["compiled"], first["stock"])
+    support.assert_equal_weights(first["compiled"], second["compiled"])
+    assert not torch.equal(*(runs["apart"]["weights"]["norm.running_mean"] for runs in (first, second)))
+
+
 @scenarios.on_two_ranks
 def refused(folder):
     def with_options(**options):

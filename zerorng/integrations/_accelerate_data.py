@@ -1,11 +1,12 @@
 """Keeping Accelerate's data loaders right when replicas draw different numbers."""
 
+# mypy: disable-error-code="import-untyped"
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler  # type: ignore[import-untyped]
+from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from zerorng import _layout, rng

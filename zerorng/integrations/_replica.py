@@ -15,6 +15,7 @@ from zerorng._startup import broadcast_module
 from zerorng.optim._sharded import ShardedOptimizer
 
 _SHARED_OPTIONS = ("max_chunk_bytes", "transport", "timeout")
+_by_model: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
 
 
 class Replica:
@@ -23,6 +24,9 @@ class Replica:
     def __init__(self, model: nn.Module, options: Mapping[str, Any], sync_buffers: bool) -> None:
         if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
             raise ValueError("The model is wrapped in DistributedDataParallel. zerorng takes its place: remove it.")
+        if (former := _by_model.get(id(model))) is not None:
+            former.release("The model has been prepared again.")
+        _by_model[id(model)] = self
         self.model, self.sync_buffers = model, sync_buffers
         self._options = {name: options[name] for name in _SHARED_OPTIONS if name in options}
         self._keepers: list[ShardedOptimizer] = []
@@ -52,15 +56,11 @@ class Replica:
         if self.sync_buffers and _layout.world()[1] > 1:
             self._broadcast(self.model.named_buffers())
 
-    def stop_following(self) -> None:
-        """Leave the optimizers' steps alone from now on."""
+    def release(self, reason: str) -> None:
+        """Leave the model to plain torch, without waiting for other ranks."""
         while self._hooks:
             self._hooks.pop().remove()
         self._group_counts.clear()
-
-    def release(self, reason: str) -> None:
-        """Leave the model to plain torch, without waiting for other ranks."""
-        self.stop_following()
         while self._keepers:
             retire(self._keepers.pop(), reason)
 

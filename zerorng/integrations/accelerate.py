@@ -1,5 +1,6 @@
 """An `Accelerator` that shards gradients and optimizer state where Accelerate's own uses DDP."""
 
+# mypy: disable-error-code="import-untyped"
 from __future__ import annotations
 
 import contextlib
@@ -45,6 +46,8 @@ class Accelerator(accelerate.Accelerator):
         zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`.
     """
 
+    dataloader_config: Any
+
     def __init__(self, *args: Any, zerorng_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         options = check_options(zerorng_options)
         _refuse_rivals(inspect.signature(accelerate.Accelerator).bind(*args, **kwargs).arguments)
@@ -83,11 +86,9 @@ class Accelerator(accelerate.Accelerator):
         self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         """As in Accelerate, without DDP. Every rank must call it, unless it is for evaluation."""
-        bare = getattr(model, "_orig_mod", model)
         is_trained = not evaluation_mode and any(param.requires_grad for param in model.parameters())
-        if is_trained and all(replica.model is not bare for replica in self._replicas):
-            sync_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
-            self._replicas.append(Replica(bare, self._zerorng_options, sync_buffers))
+        if is_trained:
+            self._add_replica(model)
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         if is_trained:
             self._cover_models()
@@ -151,6 +152,12 @@ class Accelerator(accelerate.Accelerator):
         """As in Accelerate. The next optimizer starts from the script's latest seed."""
         self._replicas, self._is_seeded = [], False
         return super().free_memory(*objects)
+
+    def _add_replica(self, model: torch.nn.Module) -> None:
+        bare = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        if all(replica.model is not bare for replica in self._replicas):
+            sync_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
+            self._replicas.append(Replica(bare, self._zerorng_options, sync_buffers))
 
     def _seed_once(self) -> None:
         if not self._is_seeded:

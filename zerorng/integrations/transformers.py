@@ -76,6 +76,12 @@ class Trainer(transformers.Trainer):
             if self.model is not None:
                 self.model.zero_grad()
 
+    def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
+        """The Trainer skips `prepare` for a model that an earlier `evaluate` or `train` has compiled."""
+        if training:
+            self.accelerator._add_replica(model)
+        return super()._wrap_model(model, training, dataloader)
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Map the file, where the Trainer would put the whole state on every rank's device."""
         paths = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
