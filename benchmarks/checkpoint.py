@@ -36,11 +36,12 @@ ACTIONS = SAVE, PAUSE, COLD, WARM = ("save", "pause of a background save", "load
 class Zerorng:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model, self.optimizer = model, zerorng.optim.AdamW(model.parameters())
-        for param in model.parameters():
-            (param * param).sum().backward()
+        self._blank = self.optimizer.state_dict()
+
+    def make_state(self) -> None:
+        sum(param.sum() for param in self.model.parameters()).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self._blank = {"state": {}, "param_groups": self.optimizer._core.describe_groups()}
 
     def save(self, path: Path) -> None:
         zerorng.save(path, model=self.model, optimizer=self.optimizer)
@@ -58,6 +59,9 @@ class Zerorng:
 class Torch:
     def __init__(self, model: torch.nn.Module, mesh: Any) -> None:
         self.model, self.mesh, self.group = model, mesh, dist.new_group()
+        self.moments: dict[str, Any] = {}
+
+    def make_state(self) -> None:
         self.moments = self._moments(torch.rand)
 
     def _moments(self, make: Callable[..., torch.Tensor]) -> dict[str, Any]:
@@ -122,6 +126,7 @@ def delete(path: Path) -> None:
 
 
 def one_round(contender: Zerorng | Torch, path: Path) -> dict[str, list[float]]:
+    contender.make_state()
     figures = {SAVE: measure(contender.save, path)}
     evict(path)
     for action in (COLD, WARM):
@@ -130,6 +135,7 @@ def one_round(contender: Zerorng | Torch, path: Path) -> dict[str, list[float]]:
     delete(path)
     figures[PAUSE] = measure(contender.start_save, path)
     delete(path)
+    contender.forget()
     return figures
 
 

@@ -12,7 +12,7 @@ from zerorng._checkpoint import manifest
 
 def build(dtype=torch.float32, seed=5, optimizer_class="AdamW", **options):
     """Prime sizes, with a first matrix that is large enough for three ranks to share."""
-    zerorng.init(seed=seed, deterministic=True)
+    zerorng.init(seed=seed, device="cpu")
     model = torch.nn.Sequential(
         torch.nn.Linear(131, 101), torch.nn.Tanh(), torch.nn.Dropout(0.25), torch.nn.Linear(101, 7)
     ).to(dtype)

@@ -12,7 +12,7 @@ from zerorng._checkpoint import values
 from zerorng._checkpoint.datafile import Piece
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
-from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, storable
+from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, shard_of, storable
 from zerorng._checkpoint.values import Node
 from zerorng._sharding.members import SPLIT
 from zerorng._torch_private import is_dtensor
@@ -65,10 +65,14 @@ def parameters_of(optimizer: Any, objects: dict[str, Any]) -> list[Parameter]:
     modules = [value for value in objects.values() if isinstance(value, torch.nn.Module)]
     names = {id(param): plain_key(key) for module in modules for key, param in module.named_parameters()}
     return [
-        Parameter(names.get(id(param)), tuple(param.shape), group.get("tensor_parallel") == SPLIT)
+        Parameter(names.get(id(param)), tuple(param.shape), _is_split_by_hand(param, group))
         for group in optimizer.param_groups
         for param in group["params"]
     ]
+
+
+def _is_split_by_hand(param: torch.Tensor, group: dict[str, Any]) -> bool:
+    return shard_of(param) is None if is_dtensor(param) else group.get("tensor_parallel") == SPLIT
 
 
 class Capture:
@@ -141,7 +145,7 @@ class Capture:
     def _describe(self, tensor_id: str, dtype: torch.dtype, like: torch.Tensor) -> Node:
         box = box_of(like)
         self.described[tensor_id] = {"dtype": dtype_name(dtype), "shape": box.shape}
-        return {"shard": [tensor_id, box.offset, tuple(like.shape)]} if is_dtensor(like) else {"tensor": tensor_id}
+        return {"shard": [tensor_id, box.offset, tuple(like.shape)]} if shard_of(like) else {"tensor": tensor_id}
 
 
 def with_states(variant: dict[str, Any], states: list[Node]) -> dict[str, Any]:

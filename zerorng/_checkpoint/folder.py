@@ -7,6 +7,7 @@ the folder exists, and otherwise of a hidden folder beside it. All of this runs 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import time
@@ -108,9 +109,11 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def checkpoints_in(run: Path, *others: Path) -> list[Path]:
-    """The checkpoints among the folders in `run` and `others`, newest first. Those with no readable age come last."""
+    """The checkpoints in `run` and among `others`, newest first. One with no readable age may be the newest."""
     paths = [path for path in [*_children(run), *others] if not _OUR_FOLDER.fullmatch(path.name)]
-    found = [(manifest.peek_order(path) or -1, not path.is_symlink(), path) for path in paths if is_checkpoint(path)]
+    found = [
+        (manifest.peek_order(path) or math.inf, not path.is_symlink(), path) for path in paths if is_checkpoint(path)
+    ]
     return [path for *_, path in sorted(found, reverse=True)]
 
 

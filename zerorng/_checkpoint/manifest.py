@@ -238,7 +238,12 @@ def _variant(fields: dict[str, Any], tensors: dict[str, Stored]) -> Variant:
         leaves[keys] = leaf_of(node, tensors)
         return leaves[keys]
 
-    values.decode(fields["state"], note)
+    state = values.decode(fields["state"], note)
+    if fields.get("sharded"):
+        is_whole = isinstance(state["state"], dict) and isinstance(state["param_groups"][0], dict)
+        _require(
+            is_whole and all(isinstance(one, dict) for one in state["state"].values()), "an optimizer is malformed"
+        )
     parameters = [
         Parameter(None if name is None else _text(name), _shape(shape), bool(is_split))
         for name, shape, is_split in fields.get("parameters", ())

@@ -13,7 +13,7 @@ from zerorng._checkpoint.choice import Choice
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, VALUE
 from zerorng._checkpoint.reader import SavedTensor
-from zerorng._checkpoint.tensors import address_of, box_of
+from zerorng._checkpoint.tensors import address_of, box_of, saved_shape
 from zerorng._checkpoint.values import Keys
 from zerorng._torch_private import is_dtensor, local_tensor
 from zerorng.optim._core import Core
@@ -75,9 +75,9 @@ def _check_parameters(choice: Choice, optimizer: Any, objects: dict[str, Any]) -
 
 
 def _require_shape(saved: SavedTensor, live: torch.Tensor) -> None:
-    if saved.shape != live.shape:
+    if saved.shape != saved_shape(live):
         raise CheckpointError(
-            f"{saved.name} was saved with shape {saved.shape}, not {tuple(live.shape)}. {_OTHER_MODEL}"
+            f"{saved.name} was saved with shape {saved.shape}, not {saved_shape(live)}. {_OTHER_MODEL}"
         )
 
 
@@ -160,7 +160,7 @@ class _Module(Restore):
         self._state: Any = copy.copy(self._live)
         self._state.update({key: state[saved_keys[plain]] for plain, key in live_keys.items()})
         if list(state) == list(self._live) and hasattr(state, "_metadata"):
-            self._state._metadata = state._metadata
+            vars(self._state).update(vars(state))  # the versions of the modules that saved it
         for key, live in self._live.items():
             if _is_fillable(key, live) and self._state[key] is not live:
                 raise CheckpointError(f"{choice.name}[{key!r}] was not saved as a tensor. {_OTHER_MODEL}")
@@ -208,7 +208,7 @@ class _Stateful(Restore):
                 like = params[keys[1]]
             if not isinstance(like, torch.Tensor):
                 return saved.read()
-            if is_dtensor(like) and saved.shape == like.shape:
+            if is_dtensor(like) and saved.shape == saved_shape(like):
                 return _spread_like(like, saved.read(box_of(like)))
             return saved.read().to(like.device)
 

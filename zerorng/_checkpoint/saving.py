@@ -12,7 +12,7 @@ from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.team import Team
 from zerorng._checkpoint.writer import Save
 from zerorng._messages import logger
-from zerorng.comm._channel import open_channel
+from zerorng.comm._channel import Channel, open_channel
 
 _OUTCOME = "Earlier checkpoints are intact."
 _latest: BackgroundSave | None = None
@@ -39,13 +39,21 @@ def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> Backg
     begun = Save(team, path, objects, first=_require_last_saved)
     try:
         team.step(begun.copy)
-        channel = open_channel(team.channel.ranks, "save", team.timeout_s)
+        channel = _channel_beside(team)
     except BaseException:
         begun.abandon()
         raise
     # Training does not wait for this, so its timeout says nothing about how long a disk may take.
     _latest = BackgroundSave(begun, Team(channel, team.call, _OUTCOME, None))
     return _latest
+
+
+def _channel_beside(team: Team) -> Channel:
+    """The thread's own channel. It closes with the main one, after the save that is using it."""
+    channel = open_channel(team.channel.ranks, "save", team.timeout_s)
+    if channel.close not in team.channel.on_close:
+        team.channel.on_close += [await_background, channel.close]
+    return channel
 
 
 class BackgroundSave:

@@ -56,28 +56,36 @@ class Box(NamedTuple):
         return tuple(slice(at - base, at - base + size) for at, size, base in zip(*self, outer.offset, strict=True))
 
 
-def box_of(tensor: Any) -> Box:
-    """This rank's part of a DTensor; all of any other tensor."""
-    if not is_dtensor(tensor):
-        return Box.whole(tensor.shape)
+def shard_of(tensor: Any) -> Box | None:
+    """This rank's part of a DTensor, if that is a block. Any other DTensor counts as a tensor split by hand."""
+    if not is_dtensor(tensor) or (coordinates := tensor.device_mesh.get_coordinate()) is None:
+        return None
     from torch.distributed.tensor import Shard
 
-    offset, shape, mesh = [0] * tensor.dim(), list(tensor.shape), tensor.device_mesh
-    coordinates = mesh.get_coordinate()
-    if coordinates is None:
-        raise TypeError("it is a DTensor on a mesh that this rank is not in")
-    for placement, index, count in zip(tensor.placements, coordinates, mesh.shape, strict=True):
+    offset, shape = [0] * tensor.dim(), list(tensor.shape)
+    for placement, index, count in zip(tensor.placements, coordinates, tensor.device_mesh.shape, strict=True):
+        if placement.is_partial():
+            raise TypeError(f"it is a DTensor placed as {placement!r}; redistribute it to Shard or Replicate")
         if type(placement) is Shard:
             each = -(-shape[placement.dim] // count)
             start = min(index * each, shape[placement.dim])
             offset[placement.dim] += start
             shape[placement.dim] = min(each, shape[placement.dim] - start)
         elif not placement.is_replicate():
-            raise TypeError(f"it is a DTensor placed as {placement!r}; redistribute it to Shard or Replicate")
+            return None
     local = local_tensor(tensor)
     if tuple(shape) != local.shape and (local.numel() or math.prod(shape)):
         raise TypeError(f"it is a DTensor whose local shape is {tuple(local.shape)}, where Shard gives {tuple(shape)}")
     return Box(tuple(offset), tuple(shape))
+
+
+def box_of(tensor: torch.Tensor) -> Box:
+    """What this rank holds of a tensor of `saved_shape(tensor)`."""
+    return shard_of(tensor) or Box.whole(local_tensor(tensor).shape)
+
+
+def saved_shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple((tensor if shard_of(tensor) else local_tensor(tensor)).shape)
 
 
 def storable(tensor: torch.Tensor) -> torch.Tensor:
