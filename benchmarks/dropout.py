@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 import zerorng.nn
+from zerorng import rng
 from zerorng._ops import describe
 
 Dropout = Callable[[torch.Tensor, float], torch.Tensor]
@@ -53,6 +54,7 @@ def main() -> None:
     if options.rounds < 2:
         parser.error(f"--rounds {options.rounds} gives no spread. Use at least 2.")
     torch.set_num_threads(options.threads)
+    rng.seed_all(0, stream="dropout")  # as in training, where keys are counted
     print(f"{options.numel:,} elements, p={options.p}, {options.threads} thread(s), torch {torch.__version__}")
     print(f"Kernels: {describe(options.device)}. Medians, with quartiles.\n")
     print("| dtype | pass | F.dropout, ms | zerorng, ms | speed-up |\n|---|---|---|---|---|")

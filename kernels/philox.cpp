@@ -7,12 +7,26 @@
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "philox.h"
 
 namespace zerorng {
 namespace {
 
 constexpr int64_t kNumelPerThread = 1 << 18;  // Enough work to repay starting a thread.
+
+// The output is new, and where the allocator has just mapped it, its page faults cost more than the mask. Only whole
+// huge pages that are about to be written are asked for, so no more memory is used. A refusal changes nothing.
+void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uintptr_t bytes) {
+#if defined(MADV_HUGEPAGE)
+    constexpr uintptr_t kPageBytes = 2 << 20;
+    const uintptr_t begin = (address + kPageBytes - 1) & ~(kPageBytes - 1), end = (address + bytes) & ~(kPageBytes - 1);
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 PyObject* dropout(PyObject*, PyObject* args) {
     long long out, in, code, rows, run, first, row_stride;
@@ -30,6 +44,7 @@ PyObject* dropout(PyObject*, PyObject* args) {
     const philox::Job job{
         {reinterpret_cast<char*>(out), dtype}, {reinterpret_cast<char*>(in), dtype}, run, first, row_stride, mask};
     Py_BEGIN_ALLOW_THREADS
+    prefer_huge_pages(out, rows * run * (is_16_bit(dtype) ? 2 : 4));
     parallel_for(rows * run, kNumelPerThread, threads, [&](int64_t begin, int64_t end) { drop(job, begin, end); });
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;

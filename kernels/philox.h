@@ -42,7 +42,7 @@ inline void fill(float* factors, uint64_t block, const Mask& mask) {
 #include "philox_loops.h"
 }  // namespace scalar
 
-// On x86 a block stays whole in 128 bits, so the words come out in order with no transposition. One multiplication
+// With AVX2 a block stays whole in 128 bits, so the words come out in order with no transposition. One multiplication
 // gives both products, as (low 0, high 0, low 1, high 1); reversed, they lie where the next round wants them.
 // Several vectors go through the rounds together, to hide the latency of that chain.
 #if defined(__x86_64__)
@@ -76,32 +76,48 @@ inline void fill(float* factors, uint64_t block, const Mask& mask) {
 }  // namespace avx2
 ZERORNG_TARGET_END
 
+// With 32 registers there is room for one vector a word, which takes fewer instructions a round. A word is the low
+// half of a 64-bit lane, whose high half is ignored. Blocks go into the lanes in the order that unpacking undoes.
 ZERORNG_TARGET_BEGIN(ZERORNG_AVX512)
 namespace avx512 {
 using Wide = Avx512;
-constexpr int kVectors = 8, kBatch = 16 * kVectors;
+constexpr int kGroups = 4, kBatch = 32 * kGroups;
 
-inline __m512i pairs(uint64_t low, uint64_t high) { return _mm512_set4_epi64(high, low, high, low); }
+inline __m512i all(uint32_t word) { return _mm512_set1_epi32(word); }
+
+inline __m512i mix(__m512i product, __m512i word, uint32_t key) {
+    constexpr int kXorOfThree = 0x96;
+    return _mm512_ternarylogic_epi32(_mm512_srli_epi64(product, 32), word, all(key), kXorOfThree);
+}
+
+inline __m512i join(__m512i low, __m512i high) { return _mm512_mask_shuffle_epi32(low, 0xAAAA, high, _MM_PERM_CCAA); }
 
 inline void fill(float* factors, uint64_t block, const Mask& mask) {
-    constexpr int kXorOfThree = 0x96;
-    const __m512i counter = pairs(block, uint64_t(mask.counter_high[1]) << 32 | mask.counter_high[0]);
-    __m512i x[kVectors], key = pairs(mask.key[0], mask.key[1]);
-    for (int v = 0; v < kVectors; ++v) {
-        x[v] = _mm512_add_epi64(counter, _mm512_set_epi64(0, 4 * v + 3, 0, 4 * v + 2, 0, 4 * v + 1, 0, 4 * v));
+    __m512i x[kGroups][4];
+    for (int g = 0; g < kGroups; ++g) {
+        x[g][0] = _mm512_add_epi64(_mm512_set1_epi64(block + 8 * g), _mm512_set_epi64(7, 3, 6, 2, 5, 1, 4, 0));
+        x[g][1] = _mm512_srli_epi64(x[g][0], 32);
+        for (int i = 0; i < 2; ++i) x[g][2 + i] = all(mask.counter_high[i]);
     }
-    for (int round = 0; round < kRounds; ++round) {
-        for (int v = 0; v < kVectors; ++v) {
-            const __m512i products = _mm512_mul_epu32(x[v], pairs(kMultipliers[0], kMultipliers[1]));
-            const __m512i reversed = _mm512_shuffle_epi32(products, _MM_PERM_ABCD);
-            x[v] = _mm512_ternarylogic_epi32(reversed, _mm512_srli_epi64(x[v], 32), key, kXorOfThree);
+#pragma GCC unroll 10
+    for (uint32_t round = 0; round < kRounds; ++round) {
+        for (int g = 0; g < kGroups; ++g) {
+            const __m512i left = _mm512_mul_epu32(x[g][0], all(kMultipliers[0]));
+            const __m512i right = _mm512_mul_epu32(x[g][2], all(kMultipliers[1]));
+            x[g][0] = mix(right, x[g][1], mask.key[0] + round * kKeySteps[0]);
+            x[g][2] = mix(left, x[g][3], mask.key[1] + round * kKeySteps[1]);
+            x[g][1] = right;
+            x[g][3] = left;
         }
-        key = _mm512_add_epi32(key, pairs(kKeySteps[0], kKeySteps[1]));
     }
-    const __m512i threshold = _mm512_set1_epi32(mask.threshold);
     const __m512 scale = _mm512_set1_ps(mask.scale);
-    for (int v = 0; v < kVectors; ++v) {
-        _mm512_storeu_ps(factors + 16 * v, _mm512_maskz_mov_ps(_mm512_cmpge_epu32_mask(x[v], threshold), scale));
+    for (int g = 0; g < kGroups; ++g) {
+        const __m512i front = join(x[g][0], x[g][1]), back = join(x[g][2], x[g][3]);
+        const __m512i words[] = {_mm512_unpacklo_epi64(front, back), _mm512_unpackhi_epi64(front, back)};
+        for (int i = 0; i < 2; ++i) {
+            const __mmask16 kept = _mm512_cmpge_epu32_mask(words[i], all(mask.threshold));
+            _mm512_storeu_ps(factors + 32 * g + 16 * i, _mm512_maskz_mov_ps(kept, scale));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.rng.support import draw, train_as
-from zerorng import rng
+from zerorng import nn, rng
 from zerorng.rng import _generators, _hooks
 
 
@@ -61,6 +61,16 @@ def test_the_device_follows_the_streams(device):
     assert [a == b for a, b in zip(run(tp=1), first, strict=True)] == [True, False, True, True]
     train_as()
     assert [device.draw(), device.draw()] == [first[0], first[2]]
+
+
+def test_a_mask_does_not_lose_the_seed_of_a_device_that_has_not_started(device):
+    train_as()
+    nn.dropout(torch.ones(1), 0.5)
+    with rng.fork("data"):
+        pass
+    value = device.draw()
+    train_as()
+    assert device.draw() == value
 
 
 def test_a_device_is_not_started_and_may_start_inside_a_fork(device):

@@ -95,7 +95,7 @@ def damaged_copies(state):
             broken = parent = copy.deepcopy(state)
             for step in parents:
                 parent = parent[step]
-            if damage == "missing" and name not in ("accelerator", "has_gauss", "gauss"):
+            if damage == "missing" and name not in ("accelerator", "has_gauss", "gauss", "masks"):
                 del parent[name]
             elif damage == "type" and name != "building":
                 parent[name] = [[]]

@@ -40,7 +40,7 @@ def masks_on_a_mesh(names):
     for number in range(3):
         if number == 1 and layout.tp_rank == 0:
             iter(DataLoader([0]))
-        masks = {"stock": mask()}
+        masks = {"stock": mask(), "own": mask(zerorng.nn.dropout)}
         with rng.fork("tensor"):
             masks["tensor"] = mask()
         with rng.fork("dropout"):
@@ -61,7 +61,8 @@ def test_masks_on_two_replicas_of_two_tensor_ranks():
         ranks.sort(key=lambda rank: rank["replica"])
         assert len({rank["weights"] for rank in ranks}) == 1
         for number in range(3):
-            stock, tensor, forked = ([rank["steps"][number][kind] for rank in ranks] for kind in ranks[0]["steps"][0])
+            stock, own, tensor, forked = zip(*(rank["steps"][number].values() for rank in ranks), strict=True)
+            assert own[0] == own[1] != own[2] == own[3]
             assert len(set(tensor)) == 4
             assert forked[0] == forked[1] != forked[2] == forked[3]
             assert (stock[0] == stock[1] != stock[2] == stock[3]) == (number != 1)

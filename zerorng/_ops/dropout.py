@@ -40,10 +40,14 @@ def dropout(x: Tensor, key: Sequence[int], p: float, starts: Sequence[int], full
     source = x.contiguous()
     target = out if out.is_contiguous() else torch.empty_like(source)
     mask, kernel = Mask.of(key, p), _kernel_for(x)
-    firsts, rows, row_stride = _runs(x.shape, starts, full_shape)
-    source_slabs, target_slabs = source.view(len(firsts), rows, -1), target.view(len(firsts), rows, -1)
-    for slab, first in enumerate(firsts):
-        kernel(target_slabs[slab], source_slabs[slab], mask, first, row_stride)
+    whole = x.shape == tuple(full_shape) and not any(starts)
+    firsts, rows, row_stride = ([0], 1, 0) if whole else _runs(x.shape, starts, full_shape)
+    if len(firsts) == 1:
+        kernel(target.view(rows, -1), source.view(rows, -1), mask, firsts[0], row_stride)
+    else:
+        source_slabs, target_slabs = source.view(len(firsts), rows, -1), target.view(len(firsts), rows, -1)
+        for slab, first in enumerate(firsts):
+            kernel(target_slabs[slab], source_slabs[slab], mask, first, row_stride)
     return out if target is out else out.copy_(target)
 
 

@@ -1,9 +1,4 @@
-"""Dropout as a torch operator: a pure function of a key, which an ordinary `torch.randint` draws.
-
-The key comes from torch's default CPU generator, wherever the tensor is. That generator carries the current stream,
-and stock activation checkpointing puts it back before it recomputes. The compiler knows `randint` to be random,
-so it neither freezes the draw nor merges or reorders two, as it might with an operator of our own.
-"""
+"""Dropout as a torch operator: a pure function of a key, which _keys.py makes."""
 
 from __future__ import annotations
 
@@ -14,6 +9,8 @@ import torch
 from torch import Tensor
 
 from zerorng._ops import dropout as kernels
+from zerorng.nn import _torch_internals
+from zerorng.nn._keys import next_key
 
 _library = torch.library.Library("zerorng", "FRAGMENT")
 # The key reaches a GPU as launch arguments, which a CUDA graph would freeze.
@@ -53,7 +50,27 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
-        return _Dropout.apply(tangent, *ctx.saved_tensors, *ctx.options)
+        return _differentiable(tangent, *ctx.saved_tensors, *ctx.options)
+
+
+class _PlainDropout(torch.autograd.Function):
+    """`_Dropout` where nothing watches the dispatcher. It saves that trip, and torch's reading of a signature."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, key: Tensor, *options: Any) -> Tensor:
+        ctx.options = options
+        ctx.save_for_backward(key)
+        ctx.save_for_forward(key)
+        return kernels.dropout(x, key.tolist(), *options)
+
+    backward = staticmethod(_Dropout.backward)
+    jvp = staticmethod(_Dropout.jvp)
+
+
+def _differentiable(x: Tensor, key: Tensor, *options: Any) -> Tensor:
+    """An operator's own autograd rule covers neither forward mode nor torch.func; a Function does."""
+    plain = not torch.compiler.is_compiling() and _torch_internals.dispatches_plainly(x, key)
+    return (_PlainDropout if plain else _Dropout).apply(x, key, *options)
 
 
 _library.impl("dropout", _dropout, "CompositeExplicitAutograd")
@@ -64,9 +81,8 @@ torch.library.register_autograd(
 
 
 def drop(x: Tensor, p: float, starts: Sequence[int], full_shape: Sequence[int]) -> Tensor:
-    """Draw a key, always the same amount of randomness, and apply its mask to the box `x`."""
-    key = torch.randint(2**32, (4,), dtype=torch.int64, device="cpu")
+    """Take one key, whatever the shape, and apply its mask to the box `x`."""
+    key = next_key()
     if torch.compiler.is_compiling():
         return torch.ops.zerorng.dropout.default(x, key, p, starts, full_shape)
-    # An operator's own autograd rule covers neither forward mode nor torch.func; a Function does.
-    return _Dropout.apply(x, key, p, tuple(starts), tuple(full_shape))
+    return _differentiable(x, key, p, tuple(starts), tuple(full_shape))

@@ -5,7 +5,7 @@ region must give the same numbers again, maybe micro-batches later. So the gener
 token that names an immutable `Frame`: whoever restores the generator restores the clock and the counts with it.
 
 `torch.manual_seed` overwrites the field. Such a seed is bound to the frame in force when a fork first meets it, so
-it leaves forks as they were, and the recomputation finds the same frame.
+it leaves forks as they were, and the recomputation finds the same frame. Masks follow such a seed: they are drawn.
 """
 
 from __future__ import annotations
@@ -21,9 +21,14 @@ from zerorng.rng import _torch_internals
 from zerorng.rng._keys import derive
 from zerorng.rng._streams import Frame
 
-CAPACITY = 2**16  # a fork uses two frames
+CAPACITY = 2**16  # a fork uses two frames, and a mask one
 
 _TAG, _HASH_BITS = 0x2E9, 53
+
+
+def is_token(field: int) -> bool:
+    """Whether a tracker wrote this initial seed, though maybe another process's."""
+    return field >> _HASH_BITS == _TAG
 
 
 class _Binding(NamedTuple):
@@ -64,6 +69,7 @@ class Frames:
         if (frame := self._by_token.get(field)) is not None:
             return frame
         binding = self._by_manual_seed.get(field)
+        latest = latest and latest._replace(masks=None)
         if _torch_internals.in_backward():
             return self._recomputed(field, binding) or latest
         if latest is None:
@@ -102,10 +108,10 @@ class Frames:
     def check_not_forgotten(self) -> None:
         """Refuse to recompute a fork from a frame that is gone: its gradient would be wrong."""
         field = torch.initial_seed()
-        if field >> _HASH_BITS == _TAG and field not in self._by_token and field not in self._by_manual_seed:
+        if is_token(field) and field not in self._by_token and field not in self._by_manual_seed:
             raise RuntimeError(
-                f"A checkpointed rng.fork can't be replayed: rng.reset() or more than {CAPACITY // 2} other forks came "
-                "between its forward and backward passes. Run backward sooner."
+                f"A checkpointed rng.fork can't be replayed: rng.reset(), or more than {CAPACITY // 2} other forks or "
+                f"{CAPACITY} masks, came between its forward and backward passes. Run backward sooner."
             )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from zerorng.rng import _torch_internals
+from zerorng.rng._frames import is_token
 from zerorng.rng._keys import as_seed, derive
 
 
@@ -43,9 +44,12 @@ class Accelerator:
         """Its state; or, before it runs, the seed that it will start from."""
         if self.is_running():
             return self._module.get_rng_state(*self._device())
-        if self._keyed is not None and self._keyed[0] == torch.initial_seed():
-            return self._keyed[1]
-        return torch.initial_seed()  # torch.manual_seed came later, and gave every device this seed
+        field = torch.initial_seed()
+        if self._keyed is not None:
+            then, seed = self._keyed
+            if then == field or (is_token(then) and is_token(field)):  # a mask changes the token, and no seed
+                return seed
+        return field  # torch.manual_seed came later, and gave every device this seed
 
     def set_state(self, state: torch.Tensor | int) -> None:
         if isinstance(state, int):
@@ -103,7 +107,7 @@ def set_torch_state(state: TorchState, initial_seed: int | None = None) -> None:
 
 
 def key_torch(key: str, initial_seed: int) -> None:
-    """Start torch's generators on `key`. The CPU's is always keyed: `zerorng.nn` and checkpointing rely on it."""
+    """Start torch's generators on `key`. The CPU's is always keyed: checkpointing relies on it."""
     torch.default_generator.set_state(_torch_internals.cpu_state(key, initial_seed))
     if (device := accelerator()) is not None:
         device.seed(as_seed(key))

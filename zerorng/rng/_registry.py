@@ -9,6 +9,7 @@ import torch
 
 from zerorng.rng import _generators
 from zerorng.rng._keys import as_seed, check_count, check_seed, derive
+from zerorng.rng._saved import describe_masks, parse_masks
 from zerorng.rng._streams import COORDINATES, Stream, entries_key, stream_key
 from zerorng.rng._tracker import tracker
 
@@ -42,11 +43,12 @@ def streams() -> dict[str, int]:
 
 
 def get_stream_state(name: str) -> dict[str, Any]:
-    """Where the stream `name` stands: its next entry and, if it is current, its generators."""
+    """Where the stream `name` stands: its next entry and, if it is current, its generators and masks."""
     frame = tracker.frame()
     state: dict[str, Any] = {"key": entries_key(frame, name, tracker.stream(name)), "count": frame.count(name)}
     if frame.stream == name:
         state["cpu"], state["accelerator"] = _generators.get_torch_state()
+        state["masks"] = describe_masks(frame.masks)
     return state
 
 
@@ -56,6 +58,7 @@ def set_stream_state(name: str, state: Mapping[str, Any]) -> None:
     frame = tracker.replayable_frame()
     try:
         key, count = bytes.fromhex(state["key"]).hex(), check_count("count", state["count"])
+        masks = parse_masks(state["masks"]) if "masks" in state else None
         if "cpu" in state:
             torch.Generator().set_state(state["cpu"])
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
@@ -64,6 +67,6 @@ def set_stream_state(name: str, state: Mapping[str, Any]) -> None:
     if frame.stream != name:
         tracker.install(frame, _generators.get_torch_state())
     elif "cpu" in state:
-        tracker.install(frame, _generators.TorchState(state["cpu"], state.get("accelerator")))
+        tracker.install(frame._replace(masks=masks), _generators.TorchState(state["cpu"], state.get("accelerator")))
     else:  # it was not current then, so it goes on with the entry that would have come next
         tracker.install(frame.with_count(name, count + 1), derive(key, count))

@@ -12,7 +12,7 @@ import torch
 from zerorng._messages import warn
 from zerorng.rng import _generators, _torch_internals
 from zerorng.rng._keys import check_count, check_seed
-from zerorng.rng._streams import BUILT_IN, COORDINATES, Frame, Moment, Place, Stream
+from zerorng.rng._streams import BUILT_IN, COORDINATES, Frame, Masks, Moment, Place, Stream
 from zerorng.rng._tracker import Level, Run, tracker
 
 FORMAT = 1
@@ -141,6 +141,14 @@ def parse_streams(described: Mapping[str, Any]) -> dict[str, Stream]:
     return streams
 
 
+def describe_masks(masks: Masks | None) -> dict[str, Any] | None:
+    return None if masks is None else masks._asdict()
+
+
+def parse_masks(described: Mapping[str, Any] | None) -> Masks | None:
+    return None if described is None else Masks(_text(described["key"]), check_count("made", described["made"]))
+
+
 def _describe_run(run: Run) -> dict[str, Any]:
     frame = tracker.frame(bind=False)
     before_loop = run.before_loop and {"base": run.before_loop[0][0].name, "counts": dict(run.before_loop[1].counts)}
@@ -160,6 +168,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
             "scope": frame.scope,
             "counts": dict(frame.counts),
             "pinned": dict(frame.pinned),
+            "masks": describe_masks(frame.masks),
         },
     }
 
@@ -179,6 +188,7 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
     moment = Moment(seed, check_count("clock", at["clock"]), microbatch, bool(at["building"]))
     pinned = tuple(sorted((_text(name), _text(key)) for name, key in at["pinned"].items()))
     frame = Frame(moment, place, known(at["stream"]), _text(at["scope"]), counts(at), pinned)
+    frame = frame._replace(masks=parse_masks(at.get("masks")))  # optional in format 1
     run = Run(seed, clock, place, [Level(known(saved["base"]))], frame, building=bool(saved["building"]), loaded=True)
     if (outside := saved["before_loop"]) is not None:
         run.before_loop = [Level(known(outside["base"]))], frame._replace(counts=counts(outside))

@@ -55,8 +55,15 @@ class Moment(NamedTuple):
     salt: str = ""  # sets a sample's or a DataLoader worker's streams apart from the run's
 
 
+class Masks(NamedTuple):
+    """Where the `zerorng.nn` masks stand. They start afresh whenever the generators do, but ignore their draws."""
+
+    key: str  # the one that the generators were started on
+    made: int = 0
+
+
 class Frame(NamedTuple):
-    """All that decides which numbers the next fork gives."""
+    """All that decides which numbers the next fork, and the next `zerorng.nn` mask, give."""
 
     moment: Moment
     place: Place
@@ -65,6 +72,7 @@ class Frame(NamedTuple):
     counts: tuple[tuple[str, int], ...] = ()  # entries so far, sorted by stream
     pinned: tuple[tuple[str, str], ...] = ()  # keys that set_stream_state put in place of the derived ones
     borrowed: bool = False  # `place` is not this process's own
+    masks: Masks | None = None  # None while the user's own seed is in force
 
     def count(self, name: str) -> int:
         return dict(self.counts).get(name, 0)

@@ -38,6 +38,13 @@ def with_initial_seed(state: torch.Tensor, initial_seed: int) -> torch.Tensor:
     return torch.frombuffer(copy, dtype=torch.uint8)
 
 
+def set_initial_seed(initial_seed: int) -> None:
+    """Make the default CPU generator report another `initial_seed()`. Its draws go on as they were."""
+    state = torch.default_generator.get_state()
+    _SEED_FIELD.pack_into(state.numpy().data, 0, initial_seed)
+    torch.default_generator.set_state(state)
+
+
 def position(state: torch.Tensor) -> memoryview:
     """The bytes of `state` that decide the next draws."""
     return state.numpy().data[_SEED_FIELD.size :]

@@ -11,7 +11,7 @@ from zerorng import _layout
 from zerorng.rng import _generators, _torch_internals
 from zerorng.rng._frames import Frames
 from zerorng.rng._keys import derive
-from zerorng.rng._streams import BUILT_IN, Frame, Moment, Place, Stream, entries_key, stream_key
+from zerorng.rng._streams import BUILT_IN, Frame, Masks, Moment, Place, Stream, entries_key, stream_key
 
 
 class Level(NamedTuple):
@@ -77,11 +77,11 @@ class Tracker:
 
     def install(self, frame: Frame, source: str | _generators.TorchState) -> None:
         """Make `frame` the one in force, with torch's generators on a key or a saved state."""
-        token = self.frames.token(frame)
         if isinstance(source, str):
-            _generators.key_torch(source, token)
+            frame = frame._replace(masks=Masks(source))
+            _generators.key_torch(source, self.frames.token(frame))
         else:
-            _generators.set_torch_state(source, token)
+            _generators.set_torch_state(source, self.frames.token(frame))
         if _torch_internals.in_backward():
             self.recomputed = frame
         elif self.run is not None:
@@ -93,6 +93,18 @@ class Tracker:
         count = outer.count(name)
         key = derive(entries_key(outer, name, self.stream(name)), count)
         return outer, outer.with_count(name, count + 1)._replace(stream=name), key
+
+    def next_mask(self) -> str | None:
+        """Count one more mask and return its key, or None if it is to be drawn from the default generator.
+
+        Only the generator's token decides, not `run`, so a recomputation decides as its forward pass did.
+        """
+        frame = self.frames.named()
+        if frame is None or frame.masks is None:
+            return None
+        key, made = frame.masks
+        _torch_internals.set_initial_seed(self.frames.token(frame._replace(masks=Masks(key, made + 1))))
+        return derive(key, "mask", made)
 
     def replayable_frame(self) -> Frame:
         if _torch_internals.in_backward():
@@ -163,7 +175,7 @@ class Tracker:
         """How far each stream that a tensor group shares has got at this moment. Unused streams are left out."""
         frame = self.frame(bind=False)
         positions = {name: str(count) for name, count in frame.counts}
-        positions[frame.stream] = f"{positions.get(frame.stream, 0)} {_generators.torch_digest()}"
+        positions[frame.stream] = f"{positions.get(frame.stream, 0)} {_generators.torch_digest()} {frame.masks}"
         streams = self.streams
         return {name: at for name, at in positions.items() if name in streams and not streams[name].varies("tp")}
 
