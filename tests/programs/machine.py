@@ -246,8 +246,9 @@ class Programs(RuleBasedStateMachine):
         self.need_gradient()
         oracle, which = self.oracle, self.which()
         names = oracle.with_gradient(which)
-        # A scaler itself raises on complex gradients, and on a rank that sees none.
-        if names and "complex" not in names and oracle.sight.all_see(names) and not oracle.is_mixed(which):
+        # A scaler itself raises on complex gradients, on plain float16 ones, and on a rank that sees none.
+        refused = {"complex"} | ({"float16"} & oracle.sight.assigned)
+        if names and not names & refused and oracle.sight.all_see(names) and not oracle.is_mixed(which):
             self.play("scaler_step", which)
 
     # Everything else.

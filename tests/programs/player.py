@@ -138,6 +138,8 @@ class Player:
             weight.data = kept
 
     def add_group(self, which, name):
+        if self.weights[name].grad is not None:  # Torch's own tools can't clip a sparse gradient.
+            self.weights[name].grad = self.weights[name].grad.to_dense()
         self.optimizers[which].add_param_group({"params": [self.weights[name]], "lr": 0.0625})
         self.groups[which].append([name])
 

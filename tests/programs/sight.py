@@ -83,9 +83,11 @@ class Sight:
     def edit(self, names, clears=frozenset(), reads=False, surely_acts=True):
         """An edit of an optimizer's gradient, whose layers are `names`.
 
-        An edit that does nothing can't hold back a rank that is ahead, so the others may see its next gradient.
+        An edit that touches no sent gradient can't hold back a rank that is ahead, whose next one others may see.
         """
-        if not self.all_see(names) or not (self.is_aligned or (names and surely_acts)):
+        is_sent_unevenly = len({frozenset(clears & seen) for seen in self.seen}) > 1
+        surely_acts &= all(clears <= seen and names & seen for seen in self.seen)
+        if is_sent_unevenly or not self.all_see(names) or not (self.is_aligned or surely_acts):
             self.blind_edits.append(self.now)
             if reads:  # The norm that it returns is that of the gradients that the rank saw.
                 self.vague_reads.add(self.now)
@@ -102,7 +104,7 @@ class Sight:
             self.edit(names)
         elif all(names & seen for seen in self.seen):
             self._open_reads = []
-        elif was_sent or not names <= set().union(*self.held):
+        elif was_sent or not self.is_aligned or not names <= set().union(*self.held):
             self.blind_edits.append(self.now)
         self._forget(names)
 

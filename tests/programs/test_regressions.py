@@ -56,7 +56,12 @@ def test_a_rank_that_joins_at_once_does_not_send_a_gradient_that_the_others_clea
 def test_closing_one_optimizer_does_not_discard_the_gradient_of_another_in_silence():
     setup = Setup(2, ((Recipe(), ("matrix",)), (Recipe(), ("vector", "float64"))))
     program = [("backward", [[], [ALL]]), ("replace", 0, Recipe(), "close"), ("step", 1)]
-    assert check(setup, program) in ("matched", "refused")
+    assert check(setup, program) == "refused"
+
+
+def test_the_gradient_that_a_new_group_brings_is_averaged_before_it_is_clipped():
+    setup = Setup(2, ((Recipe(), ("matrix", "float64")),), spare=("vector",))
+    assert check(setup, [BACKWARD, ("add_group", 0, "vector"), ("clip_value", 0, 0.03125, False), STEP]) == "matched"
 
 
 def test_adagrad_state_of_one_element_reaches_the_other_ranks():
