@@ -188,7 +188,7 @@ def main() -> None:
     parser.add_argument("--millions", type=float, nargs="+", default=[30, 300], help="model sizes, in parameters")
     parser.add_argument("--ranks", type=int, default=2, choices=[1, 2, 4, 8, 16])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--budget", type=float, default=200, help="seconds in all; fewer rounds are run to fit")
+    parser.add_argument("--budget", type=float, default=180, help="seconds in all; fewer rounds are run to fit")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the temporary folder)")
     options = parser.parse_args()
     if options.rounds < 1 or min(options.millions) <= 0:
