@@ -55,7 +55,7 @@ def test_groups():
     assert private.group_timeout(None) == timedelta(seconds=60)
     assert private.group_timeout(dist.new_group(timeout=timedelta(seconds=77))) == timedelta(seconds=77)
     store = dist.PrefixStore("test", private.default_store())
-    group = private.unlisted_gloo_group(store, 1 - dist.get_rank(), 2, timedelta(seconds=30))
+    group = private.unlisted_group(store, 1 - dist.get_rank(), 2, "cpu", timedelta(seconds=30))
     assert private.listed_group_count() == 2 and private.group_timeout(group) == timedelta(weeks=1)
     dist.broadcast(value := torch.tensor(dist.get_rank()), group_src=0, group=group)
     assert value.item() == 1

@@ -54,8 +54,12 @@ def install(layout: Layout | None) -> None:
 
 
 def installed() -> Layout | None:
-    """The layout of `zerorng.init`, unless the process group has been replaced by one of another shape."""
-    if _installed is not None and dist.is_initialized() and (_installed.rank, _installed.world_size) != world():
+    """The layout of `zerorng.init`, unless its process group has been destroyed or replaced by one of another shape."""
+    if (
+        _installed is not None
+        and (_installed.mesh is not None or dist.is_initialized())
+        and (_installed.rank, _installed.world_size) != world()
+    ):
         return None
     return _installed
 

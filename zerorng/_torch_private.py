@@ -108,16 +108,22 @@ def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
     return dist.constants.default_pg_timeout
 
 
-def unlisted_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroup:
-    """A gloo group that torch does not keep in its registry: only its members take part in making it.
+def unlisted_group(store: dist.Store, rank: int, size: int, device_type: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A gloo or NCCL group that torch does not keep in its registry: only its members take part in making it.
 
     `timeout` bounds connecting. Operations get a week, because the caller keeps their time.
     """
-    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    backend: Any
+    if device_type == "cpu":
+        kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout)
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
     backend._set_default_timeout(timedelta(weeks=1))
     group = dist.ProcessGroup(store, rank, size)
-    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device_type), kind, backend)
     return group
 
 

@@ -195,3 +195,46 @@ def test_a_pipeline_and_a_split_sequence_follow_one_process(names):
     histories = run_ranks(4, train_on_mesh, names)
     assert histories == [histories[0]] * 4
     assert histories[0] == pytest.approx(expected, abs=1e-4, rel=0)
+
+
+@on_ranks(2)
+def test_a_forgotten_partial_mark_does_not_hide_behind_a_large_gradient():
+    zerorng.init(1, tensor_parallel=2)
+    large, small = nn.Parameter(torch.zeros(1000)), nn.Parameter(torch.zeros(2))
+    optimizer = zerorng.optim.SGD([("large", large), ("small", small)], lr=1.0)
+    (large.sum() + small[rank()] * (1 + 0.3 * rank())).backward()
+    with pytest.raises(zerorng.RankMismatchError, match="'small' has different gradients"):
+        optimizer.step()
+    optimizer.zero_grad()
+    (large.sum() + small.sum() * (1 + 2**-20 * rank())).backward()
+    optimizer.step()
+    assert small.tolist() == [-(1 + 2**-21)] * 2
+
+
+@on_ranks(2)
+def test_a_partial_gradient_is_never_summed_twice():
+    zerorng.init(1, tensor_parallel=2)
+    _, _, partial, first = hand_split(rank())
+    partial.sum().backward()
+    second = zerorng.optim.SGD([{"params": [partial], "tensor_parallel": "partial"}], lr=1.0)
+    assert second.full_grad(partial).item() == 2 and first.last_step is None
+    partial.grad = second.full_grad(partial)
+    with pytest.raises(RuntimeError, match="in place"):
+        second.step()
+
+
+@on_ranks(2)
+def test_a_tensor_group_must_agree_on_options_and_rates():
+    zerorng.init(1)
+    with pytest.raises(ValueError, match="made no tensor groups"):
+        hand_split(rank(), process_group=[dist.new_group([who]) for who in range(2)][rank()])
+    zerorng.init(1, tensor_parallel=2)
+    with pytest.raises(ValueError, match=r"max_grad_norm is 1\.0 on rank 0 but 2\.0"):
+        hand_split(rank(), max_grad_norm=1 + rank())
+    shared, *_, optimizer = hand_split(rank(), check_every=1)
+    optimizer.param_groups[0]["lr"] = 1 + rank()
+    with pytest.raises(ValueError, match="disagrees on a learning rate"):
+        optimizer.step()
+    shared.data += rank()
+    with pytest.raises(ValueError, match="drifted apart"):
+        optimizer.step()

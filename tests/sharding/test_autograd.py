@@ -158,3 +158,21 @@ def test_a_graph_made_before_a_step_refuses_backward_as_in_plain_torch():
         optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@on_ranks(2)
+def test_a_whole_training_step_may_be_compiled():
+    twins = Twins()
+
+    def train(model, optimizer, indices, scale, batches):
+        for index in indices():
+            (model(batches[index]).square().mean() * scale).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for step in range(2):
+        batches = batch(step, shape=(3, 5, 7))
+        torch.compile(train, backend="eager")(*twins.sides[0], lambda: zerorng.microbatches(3), 1, batches)
+        train(*twins.sides[1], lambda: range(3), 1 / 3, batches)
+        twins.check()

@@ -147,3 +147,14 @@ def test_ranks_in_different_calls_all_raise():
     ):
         twins.optimizer.add_param_group({"params": []}) if rank() == 1 else twins.optimizer.step()
     twins.train(1)
+
+
+@on_ranks(2)
+def test_a_round_may_be_served_in_inference_mode():
+    twins = Twins(options={"transport": "process_group"})
+    twins.backward(lambda model, who, scale: who and (loss_of(model, who) * scale).backward())
+    with torch.inference_mode():
+        zerorng.broadcast_module(twins.model, buffers_only=True)
+    twins.both(lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+    twins.step()
+    twins.train(1)

@@ -181,6 +181,7 @@ class Exchange:
 
         return [s.key for s in self._live() if s is first or (s.syncing and (s.was_unexpected or is_reached(s)))]
 
+    @_torch_private.outside_compiler
     def _backward_ended(self) -> None:
         with self._lock:
             self._backward_ids.clear()

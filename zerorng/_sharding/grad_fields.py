@@ -59,6 +59,9 @@ class GradFields:
             if self.shown[index] is None and self._params[index].grad is None:
                 self.show(index)
 
+    def is_shown(self, index: int) -> bool:
+        return self.shown[index] is not None and self._params[index].grad is self.shown[index]
+
     def shown_count(self) -> int:
         return sum(placeholder is not None for placeholder in self.shown)
 

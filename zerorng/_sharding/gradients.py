@@ -44,6 +44,7 @@ class Gradients:
         self._pieces = np.array(rows, dtype=np.int64).reshape(-1, 5)
         self.squares.row_of = np.array([member.role == SPLIT for member in self._members], dtype=np.int64)
 
+    @torch.inference_mode(False)
     def allocate(self, needed: Flags) -> None:
         """Give slices to parameters that lack one, in one block a dtype, so that they don't pin the heap."""
         new = where(needed & ~self._allocated)

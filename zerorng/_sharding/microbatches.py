@@ -16,7 +16,7 @@ import torch
 from zerorng import _layout
 from zerorng._sharding import topology
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
-from zerorng._torch_private import local_tensor
+from zerorng._torch_private import local_tensor, outside_compiler
 from zerorng.comm._channel import open_channel
 from zerorng.rng import _hooks as rng_hooks
 
@@ -24,6 +24,7 @@ _END = "the end of a microbatches() loop"
 _WEIGHT = ""  # No keyword can have this name.
 
 
+@outside_compiler
 def microbatches(count: int) -> Microbatches:
     """This step's `count` micro-batches, over all replicas. Iterating gives the indices of this replica's.
 
@@ -47,11 +48,13 @@ class Microbatches:
         self._is_running: bool = False
         rng_hooks.loop_started()
 
+    @outside_compiler
     def __iter__(self) -> Iterator[int]:
         if self._has_started:
             raise RuntimeError("This loop has run already. Call zerorng.microbatches() anew for each step.")
         self._has_started = True
-        return self._run()
+        # Every lap is taken outside the compiler too, which would trace the bookkeeping as tensor code.
+        return iter(partial(_next_lap, self._run()), None)
 
     def record(self, **values: torch.Tensor | float) -> None:
         """Note numbers from this micro-batch, for `means` and `sums`."""
@@ -84,6 +87,7 @@ class Microbatches:
             raise RuntimeError("A loop's totals exist only once it has run to its end. Read them after the loop.")
         return self._sums
 
+    @outside_compiler
     def _note(self, name: str, value: Any, call: str) -> None:
         if not self._is_running:
             raise RuntimeError(f"{call} was called outside its loop. Call it inside `for i in loop:`.")
@@ -148,9 +152,19 @@ class Microbatches:
 def _main_exchange() -> Exchange:
     """The exchange among the replicas: the layout's, or without `init` that of the widest optimizer."""
     if _layout.installed() is None and (live := live_exchanges()):
+        if len({exchange.layout.tp_size for exchange in live}) > 1:
+            raise RuntimeError(
+                "Some optimizers hold tensor-parallel weights and others don't, so it is unclear which ranks are "
+                "replicas. Call zerorng.init(tensor_parallel=...) before building them."
+            )
         return max(live, key=lambda exchange: exchange.channel.size)
     layout = _layout.current()
     return exchange_of(open_channel(topology.of_layout(layout).data), layout)
+
+
+@outside_compiler
+def _next_lap(laps: Iterator[int]) -> int | None:
+    return next(laps, None)
 
 
 def _is_nonzero(gradient: torch.Tensor) -> bool:

@@ -31,6 +31,12 @@ class Peers:
     def tensor_group(self) -> Collectives | None:
         return None if self.tensor is None else Collectives(self.tensor, self.chunk_bytes, self.timeout_s)
 
+    def first_anywhere(self, found: str | None, what: str) -> str | None:
+        """The first finding of any rank that takes part in this optimizer's steps, on all of them."""
+        for channel in filter(None, [self.data, self.model]):
+            found = channel.first(found, what, self.timeout_s)
+        return found
+
     def all_gather(
         self,
         chunks: Iterable[Chunk],

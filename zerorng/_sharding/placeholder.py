@@ -62,6 +62,7 @@ class Placeholder(torch.Tensor):
         return owner
 
     @classmethod
+    @_torch_private.outside_compiler
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         handler = _HANDLERS.get(func.overloadpacket)
         result = NotImplemented if handler is None else handler(*args, **(kwargs or {}))

@@ -77,9 +77,7 @@ class Reads:
         names = (member.name for member, power in zip(self._members, self._powers, strict=True) if _is_bad(power))
         name = next(names, None)
         if self._peers.model is not None:
-            name = self._peers.model.reduce(
-                name, lambda found: next(filter(None, found), None), "the check for inf and NaN", self._peers.timeout_s
-            )
+            name = self._peers.model.first(name, "the check for inf and NaN", self._peers.timeout_s)
         return name
 
     def _values(self, index: int) -> torch.Tensor | None:

@@ -15,7 +15,7 @@ from zerorng._sharding.grad_fields import Changes, GradFields
 from zerorng._sharding.gradients import Gradients
 from zerorng._sharding.held import Held
 from zerorng._sharding.masks import to_flags, to_mask, where
-from zerorng._sharding.members import Member
+from zerorng._sharding.members import PARTIAL, Member
 from zerorng._sharding.placeholder import Placeholder
 from zerorng._sharding.reads import TO_EDIT, TO_LOG, WHOLE, Reads
 from zerorng._sharding.schedule import Schedule
@@ -60,6 +60,7 @@ class Store:
         self.syncing = True  # False inside no_sync().
         self.was_unexpected = False  # It once got a gradient from a backward pass that did not seem to reach it.
         self.retired: str | None = None  # Why it no longer takes gradients.
+        self._last_edited = 0
         self._stashed: dict[int, torch.Tensor] = {}
         self._hooks: list[RemovableHandle] = []
 
@@ -116,6 +117,13 @@ class Store:
         cleared = range(size) if changes.cleared_all else changes.cleared
         mask = (1 << size) - 1 if changes.cleared_all else to_mask(cleared, size)
         self.fields.hide(cleared)
+        for member in (self.members[index] for index in changes.assigned.keys() & changes.cleared):
+            if member.role == PARTIAL and self.peers.tensor is not None:
+                self.exchange.fault = (
+                    f'The gradient of {member.name}, which is marked "partial", was replaced by a tensor that may be '
+                    "the tensor group's sum or this rank's part of it. Clip or scale p.grad in place, or change "
+                    "this rank's part in a hook from p.register_hook()."
+                )
         if self.held.drop(cleared) and self.exchange.holds_from_loop:
             self.exchange.fault = _MIDWAY
         if (to_flags(mask & ~edits.touched(self.log, edits.CLEAR), size) & self.gradients.present).any():
@@ -167,7 +175,10 @@ class Store:
 
     def edit(self, index: int, op: str, value: float | None) -> None:
         edit = Edit(op, "" if value is None else repr(value), 1 << index)
-        if self.held.tensors or not edits.can_join(self.log, edit):
+        # Looking at every field for each edit would take quadratic time, so a run of like edits looks at its last.
+        is_in_a_run = edits.can_join(self.log, edit) and self.fields.is_shown(self._last_edited)
+        self._last_edited = index
+        if self.held.tensors or not is_in_a_run:
             self.exchange.settle(adopts=False)
         self._log(edit)
 
@@ -191,6 +202,7 @@ class Store:
         return result
 
 
+@_torch_private.outside_compiler
 def _on_accumulated(reference: weakref.ref[Store], index: int, param: torch.Tensor) -> None:
     if (store := reference()) is not None:
         store.take_gradient(index, param)

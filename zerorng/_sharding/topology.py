@@ -76,9 +76,14 @@ def _within_layout(
         )
     if given is None or set(given) == set(whole.data):
         return whole
+    _require_crossing(given, whole.tensor)
     if spread is None and not marked:
         return Topology(whole.layout, given, (whole.layout.rank,), (whole.layout.rank,))
-    _require_crossing(given, whole.tensor)
+    if len(whole.tensor) == 1:
+        raise ValueError(
+            f'A group is marked "tensor_parallel" and process_group has ranks {list(given)}, but zerorng.init() made '
+            "no tensor groups. Call zerorng.init(tensor_parallel=...), and leave process_group out."
+        )
     return Topology(whole.layout, given, whole.tensor, whole.tensor)
 
 

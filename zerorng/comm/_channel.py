@@ -17,7 +17,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -28,6 +28,8 @@ from zerorng._messages import logger, name_ranks
 from zerorng.comm import _rendezvous, _responder
 from zerorng.comm._differences import group_equal, require_equal
 from zerorng.comm._links import HUB, Links, describe_lateness
+
+_Value = TypeVar("_Value")
 
 POLL_S = 0.1
 _ROLL_CALL_S = 0.5
@@ -46,6 +48,7 @@ class Channel:
         self.on_close: list[Callable[[], object]] = []
         self.closed = False
         self._is_world = is_world
+        self._linger_s = 0.0
         self._responder = _responder.Responder() if self.size > 1 else None
         star = _rendezvous.Star()
         if self._responder is not None:
@@ -63,6 +66,10 @@ class Channel:
     @property
     def is_serving(self) -> bool:
         return self._responder is not None and bool(self._responder.served)
+
+    def on_failure(self, react: Callable[[], None]) -> None:
+        """Call `react` as soon as any rank fails, from whichever thread hears of it. It must not wait."""
+        self._links.on_failure.append(react)
 
     def check(self) -> None:
         """Raise if any rank has failed."""
@@ -105,6 +112,11 @@ class Channel:
         """Every rank's value, by position."""
         self.catch_up(what)
         return list(self.reduce(value, list, what, timeout_s))
+
+    def first(self, value: _Value | None, what: str, timeout_s: float | None = None) -> _Value | None:
+        """The value of the first rank that has one."""
+        found: _Value | None = self.reduce(value, lambda values: next(filter(None, values), None), what, timeout_s)
+        return found
 
     def distinct(self, value: Any, what: str, timeout_s: float | None = None, topic: str = "") -> list[list[Any]]:
         """The distinct values, as `group_equal` gives them."""
@@ -152,8 +164,9 @@ class Channel:
         except PeerError as failure:
             raise failure from error
 
-    def serve(self, key: int, served: _responder.Served) -> None:
-        """Let peers `fetch` from `served`, until every rank has called `release(key)`."""
+    def serve(self, key: int, served: _responder.Served, timeout_s: float) -> None:
+        """Let peers `fetch` from `served`, until every rank has called `release(key)` or `timeout_s` after exit."""
+        self._linger_s = max(self._linger_s, timeout_s)
         if self._responder is not None:
             self._responder.serve(key, served, self.token)
 
@@ -252,17 +265,21 @@ class Channel:
             self.fail(self.unfinished, SystemExit())
         elif self._responder is not None and self._responder.served:
             served = self._responder.served
+
+            def is_over() -> bool:
+                return not served or self.failed or self._links.hub_is_gone
+
             self._links.tell_others("leaving")
             for key in list(served):
                 self.release(key)
             with self._links.changed:
-                released = self._links.changed.wait_for(lambda: not served or self.failed, 2.0)
+                released = self._links.changed.wait_for(is_over, min(self._linger_s, 2.0))
             if not released:
                 logger.info("Rank %d stays until its peers end, in case they save.", self.ranks[self.position])
                 if dist.is_initialized():
                     dist.destroy_process_group()  # Or a peer in a collective of the user's would wait for us.
                 with self._links.changed:
-                    self._links.changed.wait_for(lambda: not served or self.failed, self.timeout_s)
+                    self._links.changed.wait_for(is_over, self._linger_s - 2.0)
         self.close()
 
 

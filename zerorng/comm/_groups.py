@@ -7,6 +7,7 @@ they would meet its own collectives in another order on each rank.
 from __future__ import annotations
 
 import ctypes
+import threading
 import time
 import weakref
 from datetime import timedelta
@@ -38,6 +39,7 @@ def private_group(channel: Channel, device: torch.device, timeout_s: float) -> d
     if channel not in _groups:
         _groups[channel] = {}
         channel.on_close.append(lambda: _release(channel))
+        channel.on_failure(lambda: _abort(channel))
     groups = _groups[channel]
     if device.type not in groups:
         groups[device.type] = _make(channel, device, timedelta(seconds=max(timeout_s, 30.0)))
@@ -45,9 +47,9 @@ def private_group(channel: Channel, device: torch.device, timeout_s: float) -> d
 
 
 def _make(channel: Channel, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
-    if device.type == "cpu":
-        store = dist.PrefixStore(f"zerorng/gloo/{channel.token}", _torch_private.default_store())
-        return _torch_private.unlisted_gloo_group(store, channel.position, channel.size, timeout)
+    if device.type in ("cpu", "cuda"):
+        store = dist.PrefixStore(f"zerorng/{device.type}/{channel.token}", _torch_private.default_store())
+        return _torch_private.unlisted_group(store, channel.position, channel.size, device.type, timeout)
     members_only = channel.size < dist.get_world_size()
     channel.require_equal(
         _torch_private.listed_group_count() if members_only else 0,
@@ -65,21 +67,26 @@ def _make(channel: Channel, device: torch.device, timeout: timedelta) -> dist.Pr
     return group
 
 
+def _abort(channel: Channel) -> None:
+    """End collectives that are queued on an accelerator, behind which the program's next read would wait for ever."""
+    for kind, group in list(_groups.get(channel, {}).items()):
+        if kind != "cpu":
+            threading.Thread(target=group.abort, name="zerorng-abort", daemon=True).start()
+
+
 def _release(channel: Channel) -> None:
     for kind, group in _groups.pop(channel).items():
-        if kind == "cpu":
-            if channel.failed:
-                # gloo's destructor waits for work in flight, which a stalled peer will never finish.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
-        elif channel.failed:
-            group.abort()
-        elif dist.is_initialized():
-            dist.destroy_process_group(group)
+        if channel.failed:
+            # A group's destructor waits for work in flight, which a stalled peer will never finish.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+        elif kind != "cpu":
+            group.shutdown()
 
 
 def finish(work: dist.Work, device: torch.device, channel: Channel, what: str, timeout_s: float | None) -> None:
     """Wait for an asynchronous collective. On an accelerator only the current stream waits, not the host."""
     if device.type != "cpu":
+        channel.check()
         work.wait()
         return
 
@@ -111,3 +118,4 @@ def await_device(device: torch.device, channel: Channel, what: str, timeout_s: f
         return bool(done)
 
     channel.wait(poll, what, timeout_s)
+    channel.check()  # Aborted collectives end too, and leave garbage.

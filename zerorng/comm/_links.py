@@ -35,6 +35,8 @@ class Links:
         self.waiting_for: str | None = None
         self.whereabouts: dict[int, str | None] = {}
         self.failure: tuple[str, bool] | None = None
+        self.on_failure: list[Callable[[], None]] = []
+        self.hub_is_gone = False
         self._ranks, self._position, self._connections = ranks, position, star.connections
         self._released_here = on_released
         self._releases: dict[int, set[int]] = defaultdict(set)
@@ -62,6 +64,8 @@ class Links:
                 return
             self.failure = (message, timed_out)
             self.tell_others("failed", message, timed_out)
+            for react in self.on_failure:
+                react()
             self.changed.notify_all()
 
     def check(self) -> None:
@@ -118,6 +122,7 @@ class Links:
         self.left.add(sender)
 
     def _on_gone(self, sender: int) -> None:
+        self.hub_is_gone |= sender == HUB
         if sender not in self.left:
             self.fail(
                 f"The process of rank {self._ranks[sender]} died. See its own output for the cause, "
@@ -164,7 +169,8 @@ def describe_lateness(complaint: str, busy: list[int], silent: list[int]) -> str
     if busy:
         parts.append(
             f"Late: {name_ranks(busy)}, running but elsewhere. Make the same calls on every rank, with no "
-            "collective of your own in between that only some have reached, or raise `timeout`."
+            "collective in between that only some have reached, whether your own or that of an optimizer on another "
+            "process group. If the rank is only slow, raise `timeout`."
         )
     if silent:
         parts.append(f"No answer from {name_ranks(silent)}: the process is stopped, or the link to it is cut.")

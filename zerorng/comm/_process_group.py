@@ -103,7 +103,11 @@ class ProcessGroupTransport:
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < needed:
             rounded = min(1 << needed.bit_length(), 2 * self.chunk_bytes)
-            memory = torch.empty(max(needed, rounded), dtype=torch.uint8, device=self._device)
+            with torch.inference_mode(False):
+                memory = torch.empty(max(needed, rounded), dtype=torch.uint8, device=self._device)
+        if self._device.type != "cpu":
+            # Gradients and parameters use it on different streams, and it may be dropped with work still queued.
+            memory.record_stream(torch.accelerator.current_stream(self._device))
         return memory, memory[:needed].view(dtype)
 
     def _transfer(

@@ -91,10 +91,11 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
         fresh.set(f"here/{rank}", "")
         return fresh
     fresh, missing = dist.PrefixStore(drawn, store), list(range(1, size))
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    timeout = dist.constants.default_pg_timeout
+    deadline = time.monotonic() + timeout.total_seconds()
     while missing := [other for other in missing if not fresh.check([f"here/{other}"])]:
         if time.monotonic() > deadline:
-            raise PeerTimeoutError(f"zerorng.init() waited {store.timeout} for {name_ranks(missing)}. {_ADVICE}")
+            raise PeerTimeoutError(f"zerorng.init() waited {timeout} for {name_ranks(missing)}. {_ADVICE}")
         for other in missing:
             if store.check([f"zerorng/hello/{other}"]):
                 store.set(f"zerorng/welcome/{store.get(f'zerorng/hello/{other}').decode()}", drawn)

@@ -79,6 +79,7 @@ class Responder:
             return
         connection.send(_wire.encode({"bytes": outline.tell()}))
         connection.send(outline.getvalue())
+        stream.claim_thread()
         with stream:
             for tensor in pickler.tensors:
                 data = _bytes_of(tensor.detach().cpu())

@@ -46,7 +46,7 @@ def share(channel: Channel, size_bytes: int, timeout_s: float) -> mmap.mmap | st
                 caller.sendall(channel.token.encode())
             except OSError:
                 problem = f"rank {channel.ranks[channel.position]} is on another host than rank {channel.ranks[0]}"
-        if problem := channel.reduce(problem, lambda found: next(filter(None, found), None), _WHAT, timeout_s):
+        if problem := channel.first(problem, _WHAT, timeout_s):
             return str(problem)
 
         with channel.all_or_fail(_WHAT):

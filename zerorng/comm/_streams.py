@@ -27,6 +27,11 @@ class SideStream:
         if self._stream is not None:
             torch.accelerator.current_stream(self._device).wait_stream(self._stream)
 
+    def claim_thread(self) -> None:
+        """Make the device current in a new thread, which would otherwise start a context on device 0."""
+        if self._stream is not None:
+            torch.accelerator.set_device_index(self._device)
+
     def __enter__(self) -> None:
         if self._stream is not None:
             self._stream.__enter__()

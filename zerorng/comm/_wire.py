@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import ipaddress
 import json
 import os
 import socket
@@ -55,9 +56,26 @@ def reachable_address() -> str:
         family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
             probe.connect(target)  # Sends nothing: it only asks the kernel which interface leads there.
-            return str(probe.getsockname()[0])
+            address = str(probe.getsockname()[0])
     except OSError:
-        return "127.0.0.1"
+        address = "127.0.0.1"
+    # Debian resolves a host's own name to loopback, which other hosts can't reach.
+    has_other_hosts = "LOCAL_WORLD_SIZE" in os.environ
+    return (has_other_hosts and ipaddress.ip_address(address).is_loopback and _outward_address()) or address
+
+
+def _outward_address() -> str | None:
+    """The first interface that is up and is not loopback; one that NCCL has been told to use comes first."""
+    preferred = tuple(os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=").split(","))
+    states = psutil.net_if_stats()
+    found = [
+        (not name.startswith(preferred), entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in states and states[name].isup
+        if not ipaddress.ip_address(entry.address).is_loopback
+    ]
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def listen(host: str) -> socket.socket:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from zerorng._errors import PeerError
+from zerorng._errors import PeerError, RankMismatchError
 from zerorng._messages import inform, warn
 from zerorng._sharding import topology
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
@@ -97,8 +97,9 @@ class Core:
         self.fused = None if rule is None else Fused(rule, self.members, self.weights, self.store.gradients, whole)
         self._enrol(members, first_state)
         self.exchange.stores[self.store.key] = self.store
-        data.serve(self.key, self.slices)
+        data.serve(self.key, self.slices, self._timeout_s)
         self._start_randomness()
+        self.exchange.meet(_BUILD, timeout_s=self._timeout_s)  # Averages any gradients that the parameters came with.
 
     def add_group(self, append: Callable[[], None]) -> None:
         """Take on the group that `append` adds to `groups`, or remove it again if any rank refuses."""
@@ -115,6 +116,7 @@ class Core:
             self.inner.keep_first(len(self.groups), len(self.members))
             raise
         self._enrol(members, first_state)
+        self.exchange.meet("optimizer.add_param_group()", timeout_s=self._timeout_s)
 
     @contextlib.contextmanager
     def agreeing(self, call: str, new_members: list[Member] | None = None) -> Iterator[dict[str, Any]]:
@@ -183,7 +185,7 @@ class Core:
     def changing_state(self, what: str) -> Iterator[None]:
         """A stretch whose failure leaves the state half changed, so that it must never be used or saved."""
         try:
-            with self.exchange.channel.all_or_fail(what), torch.no_grad():
+            with self.exchange.channel.all_or_fail(what), torch.inference_mode(False), torch.no_grad():
                 yield
         except BaseException as error:
             self.slices.mark_changed(
@@ -258,14 +260,18 @@ class Core:
         """Spread a refusal over the model's ranks, and compare the tensor group's replicated weights."""
 
         def spread(found: str | None) -> str | None:
-            if self._model is None:
-                return found
-            return self._model.reduce(
-                found, lambda all_found: next(filter(None, all_found), None), call, self._timeout_s
-            )
+            return found if self._model is None else self._model.first(found, call, self._timeout_s)
 
         if (problem := spread(problem)) is not None:
             return problem
+        if self._model is not None:
+            shared = {
+                name: getattr(self.options, name) for name in ("max_grad_norm", "nonfinite", "check_every", "seed")
+            }
+            try:
+                self._model.require_equal(shared, call, "Give every part of the model the same.", self._timeout_s)
+            except RankMismatchError as error:
+                return str(error)
         # Only the first replica's weights count: they are about to replace the others'.
         if self._tensor is not None and self.exchange.channel.position == 0:
             problem = _drift.tensor_group_problem(members, self._tensor, self._timeout_s)

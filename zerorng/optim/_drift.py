@@ -11,14 +11,18 @@ import torch
 from zerorng._errors import RankMismatchError
 from zerorng._messages import name_ranks
 from zerorng._sharding.members import SPLIT, Member
+from zerorng._sharding.peers import Peers
 from zerorng._torch_private import local_tensor
 from zerorng.comm._bytes import as_bytes
 from zerorng.comm._channel import Channel
 
 
-def require_equal_replicas(members: list[Member], channel: Channel, timeout_s: float) -> None:
-    """Raise on all ranks if some replica's weights differ."""
-    if found := _find_drift(members, channel, timeout_s):
+def require_no_drift(members: list[Member], peers: Peers) -> None:
+    """Raise on all ranks if some replica's weights differ, or a tensor group's replicated ones."""
+    found = _find_drift(members, peers.data, peers.timeout_s)
+    if peers.tensor is not None:
+        found = _find_drift([m for m in members if m.role != SPLIT], peers.tensor, peers.timeout_s) or found
+    if found := peers.first_anywhere(found, "a comparison of weights"):
         raise RankMismatchError(
             f"Replicas have drifted apart: {found}. Something wrote to it on some ranks only. Make the same change "
             "on every rank, or copy rank 0's weights to all with zerorng.broadcast_module(model)."

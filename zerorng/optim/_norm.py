@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import math
 from functools import reduce
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from zerorng import _ops
 from zerorng._errors import RankMismatchError
@@ -20,7 +22,12 @@ from zerorng.comm._groups import await_device
 from zerorng.rng import _hooks as rng_hooks
 
 _WHAT = "the gradient's norm"
-_ROUNDING = 1e-3  # How far kernels that are not deterministic may put a replicated gradient's norm apart.
+_ROUNDING = 0.02  # How far kernels that are not deterministic may put 16-bit copies of one gradient apart.
+_NOISE = 1e-5  # Of the whole norm. A gradient that should be zero, such as a key bias's, is nothing but rounding.
+_APART = (
+    "{} has different gradients within the tensor group of ranks {}. Give its ranks the same batch and the same edits "
+    'of p.grad, clip with max_grad_norm=, and mark groups whose gradients must be summed "tensor_parallel": "partial".'
+)
 
 
 class _Share(NamedTuple):
@@ -30,6 +37,7 @@ class _Share(NamedTuple):
     split: Total
     generators: str  # A digest of the replicas' random states.
     present: str  # A digest of which replicated parameters have a gradient.
+    hyperparameters: str  # A digest too.
 
 
 def norm_of_sum(store: Store, topology: Topology) -> float:
@@ -44,12 +52,13 @@ def norm_of_sum(store: Store, topology: Topology) -> float:
     everything = reduce(_ops.add_totals, [total for share in shares for total in share[:2]])
     if isinstance(everything, float):
         return everything
-    apart = [
-        _check_stage(stage, model.ranks[number * width : (number + 1) * width]) for number, stage in enumerate(stages)
-    ]
-    if any(apart):
-        if apart[model.position // width]:
-            _average_replicated(store)
+    has_drifted = [_check_stage(stage, model.ranks[n * width : (n + 1) * width]) for n, stage in enumerate(stages)]
+    is_apart = [len({share.replicated for share in stage}) > 1 for stage in stages]
+    if any(is_apart):
+        own = model.position // width
+        problem = _average_replicated(store, is_excused=has_drifted[own]) if is_apart[own] else None
+        if problem := model.first(problem, _WHAT, store.peers.timeout_s):
+            raise RankMismatchError(problem)
         shares = [
             _Share(*row) for row in model.reduce(_over_replicas(store, topology), list, _WHAT, store.peers.timeout_s)
         ]
@@ -67,12 +76,19 @@ def _over_replicas(store: Store, topology: Topology) -> _Share:
         return [*merge_powers([totals for totals, _ in rows], 2), _digest([digest for _, digest in rows])]
 
     merged = peers.data.reduce([squares.totals(), generators], merge, _WHAT, peers.timeout_s)
-    return _Share(merged[0], merged[1], merged[2], _digest(_replicated(store)) if in_tensor_group else "")
+    facts = (_replicated(store), store.follower.hyperparameters()) if in_tensor_group else ((), ())
+    return _Share(merged[0], merged[1], merged[2], _digest(facts[0]), _digest(facts[1]))
 
 
 def _check_stage(stage: list[_Share], ranks: tuple[int, ...]) -> bool:
-    """Whether a tensor group's copies of the replicated gradient differ, for a reason that averaging can mend."""
-    norms = [_ops.root(share.replicated) for share in stage]
+    """Raise if a tensor group's ranks are set to take different steps, and say whether their generators drifted."""
+    if len({share.hyperparameters for share in stage}) > 1:
+        raise RankMismatchError(
+            f"The tensor group of ranks {list(ranks)} disagrees on a learning rate or another hyperparameter. "
+            "Step the scheduler on every rank, with a metric that is equal on all."
+        )
+    if len({share.present for share in stage}) > 1:
+        raise RankMismatchError(_APART.format("A replicated parameter", list(ranks)))
     has_drifted = len({share.generators for share in stage}) > 1
     if has_drifted:
         warn(
@@ -80,23 +96,37 @@ def _check_stage(stage: list[_Share], ranks: tuple[int, ...]) -> bool:
             "different dropout masks. Some rank drew numbers that the others did not, as making a DataLoader iterator "
             "does. Put such draws inside rng.fork(), and call rng.check() to find the stream."
         )
-    is_close = math.isclose(min(norms), max(norms), rel_tol=_ROUNDING)
-    if len({share.present for share in stage}) > 1 or not (is_close or has_drifted):
-        raise RankMismatchError(
-            f"Replicated parameters have different gradients within the tensor group of ranks {list(ranks)}: the norms "
-            f"of their sums are {norms}. Give its ranks the same batch and the same edits of p.grad, clip with "
-            'max_grad_norm=, and mark groups whose gradients must be summed "tensor_parallel": "partial".'
-        )
-    return len({share.replicated for share in stage}) > 1
+    return has_drifted
 
 
-def _average_replicated(store: Store) -> None:
-    """Keep replicated weights equal bit for bit across the tensor group, whose ranks own the same slices of them."""
-    tensor_group = store.peers.tensor_group
-    for index in _replicated(store) if tensor_group is not None else ():
-        tensor_group.all_reduce(store.gradients.slice(index), "avg")  # type: ignore[union-attr]
+def _average_replicated(store: Store, *, is_excused: bool) -> str | None:
+    """Make the replicated gradient equal across the tensor group, whose ranks own the same slices of it.
+
+    That mends rounding, and other dropout masks if those are the excuse. For any larger gap, return what is wrong.
+    """
+    peers, indices = store.peers, _replicated(store)
+    if peers.tensor is None or peers.tensor_group is None:
+        return None
+    slices = [store.gradients.slice(index) for index in indices]
+    means = [own.clone() for own in slices]
+    for mean in means:
+        peers.tensor_group.all_reduce(mean, "avg")
+    if not is_excused:
+        norms = [
+            torch.stack([(own - mean).norm(), mean.norm()]).double() for own, mean in zip(slices, means, strict=True)
+        ]
+        squares = torch.stack(norms).square().tolist()
+        for channel in (peers.data, peers.tensor):
+            squares = channel.reduce(squares, lambda rows: np.sum(rows, axis=0).tolist(), _WHAT, peers.timeout_s)
+        gaps, sizes = np.sqrt(squares).T
+        for index, gap, size in zip(indices, gaps, sizes, strict=True):
+            if gap > _ROUNDING * size and gap > _NOISE * np.linalg.norm(sizes):
+                return _APART.format(store.members[index].name, list(peers.tensor.ranks))
+    for own, mean in zip(slices, means, strict=True):
+        own.copy_(mean)
     store.gradients.squares_are_current = False
     store.reads.forget()
+    return None
 
 
 def _replicated(store: Store) -> list[int]:

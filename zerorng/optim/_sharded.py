@@ -123,6 +123,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         _step.step(self._core)
         return loss
 
+    @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradient. Every rank must do so between the same backward passes."""
         if not set_to_none:
@@ -151,6 +152,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         finally:
             store.syncing = before
 
+    @outside_compiler
     def full_grad(self, param: torch.Tensor) -> torch.Tensor | None:
         """A copy of a parameter's whole averaged gradient, in FP32 or wider; None if it has none.
 
@@ -163,6 +165,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 return None if gradient is None else member.as_param(gradient)
         raise ValueError(f"This optimizer does not hold that {type(param).__name__}. Pass one of its own parameters.")
 
+    @outside_compiler
     def grad_norms(self, norm_type: float = 2.0) -> dict[str | int, float]:
         """The norm of every gradient there is, by the parameter's name, or else its number in `state_dict()`.
 

@@ -40,7 +40,8 @@ def gather(core: Core) -> dict[str, Any]:
     for index, values in sorted(states.items()):
         member = members[index]
         state[index] = {
-            key: member.as_param(value) if core.slices.is_sliced(key, value) else value for key, value in values.items()
+            key: member.as_param(value).cpu() if core.slices.is_sliced(key, value) else value
+            for key, value in values.items()
         }
     return {"state": state, "param_groups": groups}
 

@@ -20,6 +20,7 @@ from zerorng.optim._norm import norm_of_sum
 from zerorng.optim._options import check_group
 from zerorng.optim._report import StepReport
 from zerorng.rng import _hooks as rng_hooks
+from zerorng.rng import current_stream
 
 MOST_SKIPS_IN_A_ROW = 20
 
@@ -56,7 +57,12 @@ def _advance(core: Core) -> None:
     if problem := store.gradients.problem():
         raise RuntimeError(problem)
     if options.check_every and (core.steps + 1) % options.check_every == 0:
-        _drift.require_equal_replicas(core.members, store.peers.data, store.peers.timeout_s)
+        _drift.require_no_drift(core.members, store.peers)
+    if store.peers.data.size > 1 and rng_hooks.is_seeded() and current_stream() == "init":
+        warn(
+            "This step drew from the `init` stream, so all replicas had the same dropout masks. Call zerorng.init() "
+            "before building the optimizer, and not again after."
+        )
     divisor = store.gradients.common_divisor()
     with record_function("zerorng.norm"):
         norm = norm_of_sum(store, core.topology) / divisor

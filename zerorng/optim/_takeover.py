@@ -6,6 +6,7 @@ import torch
 
 from zerorng._sharding.exchange import live_exchanges
 from zerorng._sharding.masks import where
+from zerorng._sharding.members import PARTIAL
 from zerorng._sharding.store import Store
 
 
@@ -23,4 +24,6 @@ def take_over(params: list[torch.Tensor], newcomer: Store) -> None:
             store.retire("A newer optimizer has taken over these parameters. Step that one.")
             for index, gradient in zip(kept, gradients, strict=True):
                 member = store.members[index]
+                if member.role == PARTIAL and store.peers.tensor is not None and store.peers.tensor.position:
+                    gradient.zero_()  # It is the tensor group's sum already, and will be summed again.
                 member.param.grad = member.as_param(gradient.to(member.dtype))
