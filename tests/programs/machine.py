@@ -293,6 +293,6 @@ class Programs(RuleBasedStateMachine):
     def replace_an_optimizer(self):
         which = self.which()
         ways = ["close"] if self.oracle.is_mixed(which) else ["take over", "take over", "close"]
-        # An optimizer that is dropped can't answer the read of a rank that is behind.
-        how = self.pick(*ways, *([] if self.oracle.sight.has_lone_read else ["drop"]))
+        # An optimizer that is dropped can't serve a rank that is behind, which then raises alone.
+        how = self.pick(*ways, *(["drop"] if self.oracle.sight.is_aligned else []))
         self.play("replace", which, self.pick(None, self.recipe()), how)

@@ -76,6 +76,8 @@ class Sight:
             return
         self._open_reads.append(self.now)
         self.held = [held - self.assigned for held in self.held]  # Only the readers take those over.
+        for rank in ranks:
+            self.seen[rank] |= self.held[rank]
         if self.reader_is_behind:
             self.vague_reads.add(self.now)
         self.is_aligned = False
@@ -85,6 +87,8 @@ class Sight:
 
         An edit that touches no sent gradient can't hold back a rank that is ahead, whose next one others may see.
         """
+        if any(clears & held for held in self.held):
+            self.more_to_come()
         is_sent_unevenly = len({frozenset(clears & seen) for seen in self.seen}) > 1
         surely_acts &= all(clears <= seen and names & seen for seen in self.seen)
         if is_sent_unevenly or not self.all_see(names) or not (self.is_aligned or surely_acts):
@@ -99,8 +103,10 @@ class Sight:
 
     def clear_all(self, names):
         """It is enough that each rank sees one of the gradients that were sent, or that none was."""
+        if any(names & held for held in self.held):  # These are dropped before an earlier read is answered.
+            self.more_to_come()
         was_sent = self.has_lone_read or any(names & seen for seen in self.seen)
-        if not names:
+        if not names or not self.all_see(names & self.assigned):
             self.edit(names)
         elif all(names & seen for seen in self.seen):
             self._open_reads = []

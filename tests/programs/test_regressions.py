@@ -64,6 +64,11 @@ def test_the_gradient_that_a_new_group_brings_is_averaged_before_it_is_clipped()
     assert check(setup, [BACKWARD, ("add_group", 0, "vector"), ("clip_value", 0, 0.03125, False), STEP]) == "matched"
 
 
+def test_edits_are_logged_in_one_order_whether_or_not_a_rank_has_read_between_them():
+    edits = [("zero_one", "matrix", False), ("read_norms", 0, (0,), 2.0), ("zero_one", "matrix", True)]
+    assert check(SETUP, [BACKWARD, *edits, ("zero_one", "vector", False), STEP]) == "matched"
+
+
 def test_adagrad_state_of_one_element_reaches_the_other_ranks():
     setup = Setup(2, ((Recipe("adagrad"), ("scalar", "matrix")),))
     backward = ("backward", [[Pass(("scalar", "matrix"))]] * 2)
