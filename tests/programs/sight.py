@@ -21,6 +21,7 @@ class Sight:
         self.vague_reads = set()  # operations of the second kind
         self._open_reads = []
         self.has_lone_read = False
+        self.partly_cleared = False  # Ranks that are out of step may notice this clear with the next, or before it.
         self.reader_is_behind = False  # Other ranks' next read may be paired with its earlier one.
 
     def sees(self, rank, names):
@@ -67,7 +68,7 @@ class Sight:
         self.shown_to_all(names)
         self.meetings.append(self.now)
         self.is_aligned, self._open_reads, self.has_lone_read = True, [], False
-        self.reader_is_behind = False
+        self.reader_is_behind = self.partly_cleared = False
 
     def read(self, ranks, names, is_sure_to_ask=True):
         self.has_lone_read |= len(ranks) < self.size or not is_sure_to_ask
@@ -87,10 +88,12 @@ class Sight:
 
         An edit that touches no sent gradient can't hold back a rank that is ahead, whose next one others may see.
         """
-        if any(clears & held for held in self.held):
+        if clears & self.assigned.union(*self.held):
             self.more_to_come()
         is_sent_unevenly = len({frozenset(clears & seen) for seen in self.seen}) > 1
         surely_acts &= all(clears <= seen and names & seen for seen in self.seen)
+        is_sent_unevenly |= bool(clears) and self.partly_cleared and not self.is_aligned
+        self.partly_cleared |= bool(clears)
         if is_sent_unevenly or not self.all_see(names) or not (self.is_aligned or surely_acts):
             self.blind_edits.append(self.now)
             if reads:  # The norm that it returns is that of the gradients that the rank saw.
@@ -103,10 +106,12 @@ class Sight:
 
     def clear_all(self, names):
         """It is enough that each rank sees one of the gradients that were sent, or that none was."""
-        if any(names & held for held in self.held):  # These are dropped before an earlier read is answered.
+        if names & self.assigned.union(*self.held):  # These are dropped before an earlier read is answered.
             self.more_to_come()
         was_sent = self.has_lone_read or any(names & seen for seen in self.seen)
-        if not names or not self.all_see(names & self.assigned):
+        if self.partly_cleared and not self.is_aligned:
+            self.blind_edits.append(self.now)
+        elif not names or not self.all_see(names & self.assigned):
             self.edit(names)
         elif all(names & seen for seen in self.seen):
             self._open_reads = []
