@@ -47,3 +47,8 @@ def test_a_step_needs_equal_edits(logs):
 def test_a_log_may_be_consumed_in_the_middle_of_an_entry():
     assert after([HALVE._replace(mask=0b01)], [HALVE, CLEAR]) == [HALVE._replace(mask=0b10), CLEAR]
     assert after([HALVE], [HALVE._replace(mask=0b01), CLEAR]) is None
+
+
+def test_only_the_order_of_each_parameters_own_edits_counts():
+    first, second = HALVE._replace(mask=0b01), HALVE._replace(mask=0b10)
+    assert granted(wish(STEP, log=[second, first, CLEAR]), wish(STEP, log=[HALVE, CLEAR])) == [True, True]

@@ -76,7 +76,7 @@ def decide(groups: list[list[Any]]) -> Wish:
 
 def takes_part(wish: Wish, turn: Wish) -> bool:
     """Whether `turn` is what `wish` asked for, and not another rank's business to be served first."""
-    if wish.call != turn.call or any(wish.logs[key] != log for key, log in turn.logs.items()):
+    if wish.call != turn.call or any(edits.after(log, wish.logs[key]) != [] for key, log in turn.logs.items()):
         return False
     if wish.call == ROUND:
         return wish.position == turn.position

@@ -32,16 +32,20 @@ def append(log: list[Edit], edit: Edit) -> None:
 
 
 def after(prefix: list[Edit], log: list[Edit]) -> list[Edit] | None:
-    """What is left of `log` once `prefix` is done; None if `log` does not start with it."""
-    if not prefix:
-        return log
-    last = len(prefix) - 1
-    if len(log) <= last or log[:last] != prefix[:last] or log[last][:2] != prefix[last][:2]:
-        return None
-    if prefix[last].mask & ~log[last].mask:
-        return None
-    rest = log[last].mask & ~prefix[last].mask
-    return ([log[last]._replace(mask=rest)] if rest else []) + log[last + 1 :]
+    """What is left of `log` once `prefix` is done; None unless each parameter's edits start with its edits in `prefix`."""
+    if prefix == log:
+        return []
+    rest = list(log)
+    for edit in prefix:
+        unmatched = edit.mask
+        for place, entry in enumerate(rest):
+            if shared := entry.mask & unmatched:
+                if entry[:2] != edit[:2]:
+                    return None
+                rest[place], unmatched = entry._replace(mask=entry.mask ^ shared), unmatched ^ shared
+        if unmatched:
+            return None
+    return [entry for entry in rest if entry.mask]
 
 
 def touched(log: list[Edit], op: str | None = None) -> int:
