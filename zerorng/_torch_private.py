@@ -15,9 +15,8 @@ import torch.distributed as dist
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def backward_id() -> int:
-    """A number for the backward pass that is running on this thread, or -1."""
-    return torch._C._current_graph_task_id()
+# A number for the backward pass that is running on this thread, or -1.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def is_accumulating() -> bool:
@@ -67,6 +66,14 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 def outside_compiler(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep the compiler out of a hook and all that it calls. Unlike `outside_compiler`, it costs nothing a call."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def is_dtensor(tensor: object) -> bool:

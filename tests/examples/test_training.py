@@ -75,7 +75,7 @@ def test_two_replicas_of_two_tensor_ranks_follow_one_process():
         assert found["validation"] == pytest.approx(alone["validation"], abs=1e-4, rel=0)
 
 
-STEPS = 60
+STEPS = 90
 RUN = [*SMALL, f"--steps={STEPS}"]
 
 

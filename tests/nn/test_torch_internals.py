@@ -37,7 +37,11 @@ def within(mode):
         (lambda function, x: torch.vmap(function)(x), (False, True, False)),
         (lambda function, x: torch.func.grad(function)(x), (False, True, False)),
         (lambda function, x: make_fx(function)(x), (True, False, False)),
-        (lambda function, x: torch.jit.trace(function, x), (True, False, False)),
+        pytest.param(
+            lambda function, x: torch.jit.trace(function, x),
+            (True, False, False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace"),
+        ),
         (within(FakeTensorMode(allow_non_fake_inputs=True)), (True, False, False)),
         (within(FlopCounterMode(display=False)), (False, False, False)),
     ],

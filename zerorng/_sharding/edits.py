@@ -32,7 +32,7 @@ def append(log: list[Edit], edit: Edit) -> None:
 
 
 def after(prefix: list[Edit], log: list[Edit]) -> list[Edit] | None:
-    """What is left of `log` once `prefix` is done; None unless each parameter's edits start with its edits in `prefix`."""
+    """What is left of `log` once `prefix` is done; None unless each parameter's edits start with those in it."""
     if prefix == log:
         return []
     rest = list(log)

@@ -79,6 +79,16 @@ class Exchange:
     def timeout_s(self) -> float:
         return min((store.peers.timeout_s for store in self._live()), default=self.channel.timeout_s)
 
+    def take_at_once(self, store: Store, index: int, gradient: torch.Tensor) -> bool:
+        """A shortcut for the usual gradient, which the open round is waiting for. Small tensors make it matter."""
+        with self._lock:
+            current = self._round
+            return (
+                current is not None
+                and _torch_private.backward_id() in self._backward_ids
+                and current.take_at_once(store, index, gradient)
+            )
+
     def gradient_arrived(self, store: Store, index: int, gradient: torch.Tensor) -> None:
         """Called from autograd's hook."""
         with self._lock:

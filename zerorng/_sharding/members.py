@@ -13,7 +13,7 @@ REPLICATED, SPLIT, PARTIAL = ROLES = ("replicated", "split", "partial")
 TRAINABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Member:
     """A parameter as it was when the optimizer took it.
 

@@ -21,6 +21,7 @@ from zerorng import _ops
 from zerorng._sharding.agreement import Position
 from zerorng._sharding.gradients import PLAIN
 from zerorng._sharding.masks import Flags, to_flags, to_mask, where
+from zerorng._sharding.members import PARTIAL
 from zerorng._sharding.order_watch import OrderWatch
 from zerorng._sharding.plan import Chunk, sum_dtype
 from zerorng._sharding.store import Store
@@ -53,9 +54,22 @@ class _Pass:
 
     def take(self, index: int) -> None:
         """Move a held gradient into this pass."""
-        gradient = self.store.held.pop(index)
-        self.store.stream.follow(gradient)
+        self._put(index, self.store.held.pop(index))
+
+    def take_plain(self, index: int, gradient: torch.Tensor) -> bool:
+        """Take a gradient straight from autograd, unless it is unexpected or the kernels can't read it as it is."""
+        member = self.store.members[index]
+        if index not in self.awaited or gradient.dtype is not member.dtype or member.role == PARTIAL:
+            return False
+        try:
+            self._put(index, gradient)
+        except ValueError:
+            return False
+        return True
+
+    def _put(self, index: int, gradient: torch.Tensor) -> None:
         self._sending.put(index, gradient)
+        self.store.stream.follow(gradient)
         self.awaited.remove(index)
         self.taken.append(index)
 
@@ -108,9 +122,17 @@ class Round:
             store.was_unexpected = True
         elif index in part.awaited:
             part.take(index)
-            while self._next_chunk < len(self._queue) and self._next_is_ready():
-                with self._channel.all_or_fail(_WHAT):
-                    self._send_next()
+            self._send_ready()
+
+    def take_at_once(self, store: Store, index: int, gradient: torch.Tensor) -> bool:
+        """As holding a gradient and then `arrive`, if it is awaited and needs no conversion."""
+        part = self._passes.get(store.key)
+        if part is None or not store.syncing or index in store.held.tensors or not part.take_plain(index, gradient):
+            return False
+        store.fields.show(index)
+        self._arrivals.append((store.key, index))
+        self._send_ready()
+        return True
 
     def finish(self, senders: list[Store]) -> None:
         """Send the rest, with what `senders` hold, and wait until all of it has been added."""
@@ -130,11 +152,16 @@ class Round:
             self._stores[key].reads.forget()
             self._stores[key].show_present()
 
-    def _next_is_ready(self) -> bool:
-        part, chunk = self._queue[self._next_chunk]
-        while self._next_span < len(chunk.spans) and chunk.spans[self._next_span].index not in part.awaited:
-            self._next_span += 1
-        return self._next_span == len(chunk.spans)
+    def _send_ready(self) -> None:
+        while self._next_chunk < len(self._queue):
+            part, chunk = self._queue[self._next_chunk]
+            if self._next_span == len(chunk.spans):
+                with self._channel.all_or_fail(_WHAT):
+                    self._send_next()
+            elif chunk.spans[self._next_span].index in part.awaited:
+                return
+            else:
+                self._next_span += 1
 
     def _send_next(self) -> None:
         part, chunk = self._queue[self._next_chunk]

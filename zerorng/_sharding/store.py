@@ -66,6 +66,7 @@ class Store:
 
     def add(self, members: list[Member]) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
+        _torch_private.never_compile(_on_accumulated)
         for member in members:
             param, trainable = member.param, member.param.requires_grad
             if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
@@ -89,6 +90,8 @@ class Store:
     def take_gradient(self, index: int, param: torch.Tensor) -> None:
         """Move a gradient that autograd has just accumulated out of `param.grad`."""
         gradient, shown = param.grad, self.fields.shown[index]
+        if type(gradient) is torch.Tensor and shown is None and self.exchange.take_at_once(self, index, gradient):
+            return
         if gradient is not None and not isinstance(gradient, Placeholder):
             param.grad = None
         else:
@@ -202,7 +205,6 @@ class Store:
         return result
 
 
-@_torch_private.outside_compiler
 def _on_accumulated(reference: weakref.ref[Store], index: int, param: torch.Tensor) -> None:
     if (store := reference()) is not None:
         store.take_gradient(index, param)

@@ -9,7 +9,7 @@ import torch
 
 from zerorng import _ops
 from zerorng._sharding.members import Member, as_real
-from zerorng._torch_private import local_tensor
+from zerorng._torch_private import is_dtensor, local_tensor
 
 
 class Weights:
@@ -24,23 +24,34 @@ class Weights:
         self.params = _ops.TensorTable(0, device)
         self.masters = _ops.TensorTable(0, device)
         self._addresses: list[int] = []
+        self.grow()
 
     def grow(self) -> None:
         self.params.grow(len(self._members))
         self.masters.grow(len(self._members))
         self._addresses += [-1] * (len(self._members) - len(self._addresses))
+        self._params = [member.param for member in self._members]
+        self._has_dtensors = any(map(is_dtensor, self._params))
+
+    def moved(self) -> list[int]:
+        """The parameters that `params` does not point at, as after `p.data = ...`."""
+        tensors = list(map(local_tensor, self._params)) if self._has_dtensors else self._params
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if addresses == self._addresses and all(map(torch.Tensor.is_contiguous, tensors)):
+            return []
+        places = zip(tensors, addresses, self._addresses, strict=True)
+        return [index for index, (tensor, now, was) in enumerate(places) if now != was or not tensor.is_contiguous()]
 
     @contextlib.contextmanager
     def writable(self, indices: list[int]) -> Iterator[None]:
         """Point `params` at where these parameters are now. One that isn't contiguous is worked on in a copy."""
         staged = []
-        for index in indices:
-            member = self._members[index]
-            local = local_tensor(member.param)
+        for index in sorted(set(indices).intersection(self.moved())):
+            local = local_tensor(self._members[index].param)
             if not local.is_contiguous():
                 staged.append((index, local.detach(), local.detach().contiguous()))
                 self._point(index, staged[-1][2])
-            elif local.data_ptr() != self._addresses[index]:
+            else:
                 self._point(index, local.detach())
         yield
         for index, local, copy in staged:
@@ -48,7 +59,7 @@ class Weights:
             self.params.drop(index)
             self._addresses[index] = -1
         # As after torch's own step, a graph that saved the old weights must refuse to run backward.
-        torch.autograd.graph.increment_version([self._members[index].param for index in indices])
+        torch.autograd.graph.increment_version([self._params[index] for index in indices])
 
     def own_slice(self, index: int) -> torch.Tensor:
         """This rank's elements of a parameter that is `writable`, flat and real."""

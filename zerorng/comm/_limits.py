@@ -14,7 +14,7 @@ _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "m
 
 def default_chunk_bytes(device: torch.device) -> int:
     """The limit when none is given. docs/performance.md has the sweep behind the CPU's."""
-    return 4 * 2**20 if device.type == "cpu" else 64 * 2**20
+    return 2 * 2**20 if device.type == "cpu" else 64 * 2**20
 
 
 def parse_chunk_bytes(value: object) -> int:

@@ -90,7 +90,7 @@ def _problem(core: Core) -> str | None:
             check_group(group, f"group {number}", core.inner.defaults)
     except ValueError as error:
         return str(error)
-    return next(filter(None, [member.change() for member in core.members]), None)
+    return next(filter(None, [core.members[index].change() for index in core.weights.moved()]), None)
 
 
 def _update_and_gather(core: Core, divisor: float, clip: float) -> None:
