@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -74,6 +75,11 @@ def never_compile(function: Callable[..., Any]) -> None:
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """`record_function`, at a fraction of its cost when no profiler is running."""
+    return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else contextlib.nullcontext()
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -24,7 +24,7 @@ def chunks(settings: Settings, report: Report) -> None:
         ratio = swept[sizes.index(default)].median_ms / fastest.median_ms
         measured = f"{ratio:.2f} of the step at {_mib(fastest.entry.options['max_chunk_bytes'])}"
         report.target(f"the default is within 5% of the fastest, with {name}", measured, ratio <= 1.05)
-    report.say(f"{workload.describe()}; two ranks. Shared memory never uses chunks above 16 MiB.")
+    report.say(f"{workload.describe()}; two ranks. Shared memory never uses chunks above 512 KiB a rank.")
     report.table(
         ["`max_chunk_bytes`", *(f"{name}, {unit}" for name in TRANSPORTS for unit in ("ms", "peak bytes a parameter"))],
         [

@@ -230,7 +230,7 @@ class Exchange:
         stores = {store.key: store for store in self._live()}
         wish = Wish(call, args, position, {key: store.log for key, store in stores.items()}, self.fault)
         self.fault, self._read_ran_ahead = None, False
-        with torch.profiler.record_function("zerorng.agree"):
+        with _torch_private.profiled("zerorng.agree"):
             wishes = self.channel.distinct(wish.to_json(), call, timeout_s or self.timeout_s, topic="training")
         try:
             turn = decide(wishes)

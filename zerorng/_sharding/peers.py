@@ -51,7 +51,7 @@ class Peers:
         pipeline = Pipeline()
         for chunk in chunks:
             before(chunk)
-            if self.data.size > 1 and chunk.widths.any():
+            if self.data.size > 1 and chunk.numel:
                 fill = partial(_ops.pack, source, chunk.pieces_of(self.data.position))
                 start = partial(self.transport.gather, chunk.widths, chunk.dtype, fill)
                 pipeline.submit(start, partial(_ops.unpack, target, chunk.pieces))

@@ -84,6 +84,14 @@ class Chunk:
     splits_blocks: bool
 
     @cached_property
+    def numel(self) -> int:
+        return int(self.widths.sum())
+
+    @cached_property
+    def widest(self) -> int:
+        return int(self.widths.max())
+
+    @cached_property
     def pieces(self) -> Indices:
         """Rows of (index, start, numel, lane, offset), as the kernels take them."""
         lengths = np.stack([span.split.lengths() for span in self.spans])

@@ -25,6 +25,7 @@ from zerorng._sharding.members import PARTIAL
 from zerorng._sharding.order_watch import OrderWatch
 from zerorng._sharding.plan import Chunk, sum_dtype
 from zerorng._sharding.store import Store
+from zerorng._torch_private import profiled
 from zerorng.comm._channel import Channel
 from zerorng.comm._streams import SideStream
 from zerorng.comm._transport import Indices, Pipeline
@@ -76,12 +77,12 @@ class _Pass:
     def send(self, chunk: Chunk, pipeline: Pipeline) -> None:
         """Start a chunk, and free the gradients that end in it."""
         store, dtype = self.store, sum_dtype(chunk.dtype)
-        if chunk.widths.any():
+        if chunk.numel:
             fill = partial(_ops.pack, self._sending, chunk.pieces)
-            with torch.profiler.record_function("zerorng.reduce_scatter"), store.stream:
+            with profiled("zerorng.reduce_scatter"), store.stream:
                 start = partial(store.peers.transport.scatter, chunk.widths, dtype, fill)
                 pipeline.submit(start, partial(self._add, chunk))
-            store.traffic.scattered(chunk.widths, dtype.itemsize)
+            store.traffic.scattered(chunk, dtype.itemsize)
         for span in chunk.spans:
             if span.is_last:
                 self._sending.drop(span.index)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from zerorng.comm._transport import Indices
+from zerorng._sharding.plan import Chunk
 
 
 @dataclass
@@ -17,15 +17,15 @@ class Traffic:
     chunks: int = 0
     largest_chunk_bytes: int = 0
 
-    def scattered(self, widths: Indices, itemsize: int) -> None:
-        self.gradient_bytes += int(widths.sum() - widths[self.position]) * itemsize
-        self._count(widths, itemsize)
+    def scattered(self, chunk: Chunk, itemsize: int) -> None:
+        self.gradient_bytes += (chunk.numel - chunk.widths.item(self.position)) * itemsize
+        self._count(chunk, itemsize)
 
-    def gathered(self, widths: Indices, itemsize: int) -> None:
-        self.parameter_bytes += int(widths[self.position]) * (len(widths) - 1) * itemsize
-        self._count(widths, itemsize)
+    def gathered(self, chunk: Chunk, itemsize: int) -> None:
+        self.parameter_bytes += chunk.widths.item(self.position) * (len(chunk.widths) - 1) * itemsize
+        self._count(chunk, itemsize)
 
-    def _count(self, widths: Indices, itemsize: int) -> None:
-        if len(widths) > 1:
+    def _count(self, chunk: Chunk, itemsize: int) -> None:
+        if len(chunk.widths) > 1:
             self.chunks += 1
-            self.largest_chunk_bytes = max(self.largest_chunk_bytes, int(widths.max()) * len(widths) * itemsize)
+            self.largest_chunk_bytes = max(self.largest_chunk_bytes, chunk.widest * len(chunk.widths) * itemsize)

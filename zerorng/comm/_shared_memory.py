@@ -6,6 +6,7 @@ many it has finished reading. Peers read a chunk where it lies, so an element is
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 
@@ -15,10 +16,10 @@ import torch
 from zerorng import _ops
 from zerorng.comm import _segment
 from zerorng.comm._channel import Channel
-from zerorng.comm._transport import IN_FLIGHT, Indices, Transfer, Visitor, lane_offsets, only
+from zerorng.comm._transport import IN_FLIGHT, Indices, Transfer, Visitor, only
 
 _LINE_BYTES = 64
-_MOST_CHUNK_BYTES = 16 * 2**20  # Larger slots only push the ring out of the cache.
+_MOST_LANE_BYTES = 2**19  # Larger lanes are no faster, and take memory.
 _LEAST_CHUNK_BYTES = 2**20
 _SPIN_S = 200e-6
 
@@ -37,7 +38,7 @@ class SharedMemoryTransport:
         self._consumed = self._published + self._size * _LINE_BYTES
         self._slots = self._memory[2 * self._size * _LINE_BYTES :]
         self._slot_bytes = _slot_bytes(chunk_bytes)
-        self._ring_starts = np.arange(self._size) * IN_FLIGHT
+        self._typed: dict[torch.dtype, tuple[torch.Tensor, list[Indices]]] = {}
         self._count = 0
         # Spinning on a core that a peer needs only makes it later.
         self._spin_s = _SPIN_S if self._size <= len(os.sched_getaffinity(0)) else 0.0
@@ -47,7 +48,9 @@ class SharedMemoryTransport:
         """The transport on every rank, or on every rank the reason why not. Slots shrink if memory is short."""
         if not channel.reduce(_ops.counters_available(), all, "setting up shared memory", timeout_s):
             return "it needs the native kernels, on Linux"
-        for size in sorted({min(chunk_bytes, most) for most in (_MOST_CHUNK_BYTES, _LEAST_CHUNK_BYTES)}, reverse=True):
+        for size in sorted(
+            {min(chunk_bytes, most) for most in (channel.size * _MOST_LANE_BYTES, _LEAST_CHUNK_BYTES)}, reverse=True
+        ):
             memory = _segment.share(channel, segment_bytes(channel.size, size), timeout_s)
             if not isinstance(memory, str):
                 return cls(channel, memory, size, timeout_s)
@@ -56,14 +59,15 @@ class SharedMemoryTransport:
     def scatter(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
         what = "a chunk of gradients"
         buffer, slots = self._claim(dtype, what)
-        offsets = lane_offsets(widths)
-        lanes, rows = slots[self._me] + offsets, slots + offsets[self._me]
+        # Plain integers, because each small numpy call costs microseconds once backward has emptied the cache.
+        starts, offsets = slots.tolist(), [0, *itertools.accumulate(widths.tolist())][:-1]
+        lanes, rows = [starts[self._me] + offset for offset in offsets], [start + offsets[self._me] for start in starts]
         # The last rank to arrive, which all others wait for, can add at once and need not copy its own lane.
         borrows = self._others_published(self._count)
         if borrows:
             lanes[self._me] = rows[self._me] = -1
-        fill(buffer, lanes)
-        return self._publish(buffer, rows, what, borrows)
+        fill(buffer, np.array(lanes))
+        return self._publish(buffer, np.array(rows), what, borrows)
 
     def gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
         what = "a chunk of parameters"
@@ -76,8 +80,11 @@ class SharedMemoryTransport:
         """Number the next chunk, wait until its slot has been read, and say where each rank's slot starts."""
         self._count += 1
         self._await(self._consumed, self._count - IN_FLIGHT, what)
-        slots = (self._ring_starts + self._count % IN_FLIGHT) * (self._slot_bytes // dtype.itemsize)
-        return self._slots.view(dtype), slots
+        if dtype not in self._typed:
+            slots = np.arange(self._size * IN_FLIGHT).reshape(self._size, IN_FLIGHT).T
+            self._typed[dtype] = (self._slots.view(dtype), list(slots * (self._slot_bytes // dtype.itemsize)))
+        buffer, starts = self._typed[dtype]
+        return buffer, starts[self._count % IN_FLIGHT].copy()
 
     def _publish(self, buffer: torch.Tensor, starts: Indices, what: str, borrows: bool) -> Transfer:
         count, own = self._count, self._me * _LINE_BYTES
@@ -112,4 +119,4 @@ def _slot_bytes(chunk_bytes: int) -> int:
 
 def segment_bytes(ranks: int, chunk_bytes: int) -> int:
     """The shared memory that `ranks` ranks take together."""
-    return ranks * (2 * _LINE_BYTES + IN_FLIGHT * _slot_bytes(min(chunk_bytes, _MOST_CHUNK_BYTES)))
+    return ranks * (2 * _LINE_BYTES + IN_FLIGHT * _slot_bytes(min(chunk_bytes, ranks * _MOST_LANE_BYTES)))

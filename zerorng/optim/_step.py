@@ -6,14 +6,13 @@ import math
 import weakref
 from typing import Any
 
-from torch.profiler import record_function
-
 from zerorng._errors import NonFiniteGradientError
 from zerorng._messages import warn
 from zerorng._sharding.agreement import STEP
 from zerorng._sharding.masks import where
 from zerorng._sharding.plan import Chunk
 from zerorng._sharding.traffic import Traffic
+from zerorng._torch_private import profiled
 from zerorng.optim import _drift, _hyperparameters
 from zerorng.optim._core import Core
 from zerorng.optim._norm import norm_of_sum
@@ -64,12 +63,12 @@ def _advance(core: Core) -> None:
             "before building the optimizer, and not again after."
         )
     divisor = store.gradients.common_divisor()
-    with record_function("zerorng.norm"):
+    with profiled("zerorng.norm"):
         norm = norm_of_sum(store, core.topology) / divisor
     clip, culprit = 1.0, None
     if math.isfinite(norm):
         clip = min(1.0, (options.max_grad_norm or math.inf) / (norm + 1e-6))
-        with record_function("zerorng.update_and_gather"), core.changing_state(STEP):
+        with profiled("zerorng.update_and_gather"), core.changing_state(STEP):
             _update_and_gather(core, divisor, clip)
     else:
         store.reads.serve("norms", 2.0)
@@ -106,7 +105,7 @@ def _update_and_gather(core: Core, divisor: float, clip: float) -> None:
         def before_sending(chunk: Chunk) -> None:
             if update is not None:
                 update(chunk.pieces_of(store.peers.data.position))
-            store.traffic.gathered(chunk.widths, chunk.dtype.itemsize)
+            store.traffic.gathered(chunk, chunk.dtype.itemsize)
 
         chunks = store.schedule.chunks_for(store.gradients.present)
         store.peers.all_gather(chunks, weights.params, weights.params, before_sending)
