@@ -21,7 +21,7 @@ from zerorng.rng import _torch_internals
 from zerorng.rng._keys import derive
 from zerorng.rng._streams import Frame
 
-CAPACITY = 2**16  # a fork uses two frames, and a mask one
+CAPACITY = 2**13  # about 6 MiB when full; a fork uses two frames, and a mask one
 
 _TAG, _HASH_BITS = 0x2E9, 53
 
