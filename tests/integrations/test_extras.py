@@ -24,4 +24,4 @@ def test_frameworks_are_optional():
     [(loaded, errors)] = run_ranks(1, import_without_frameworks)
     assert loaded == []
     for name in FRAMEWORKS:
-        assert errors[name].endswith(f'needs the package {name}. Run: pip install "zerorng[{name}]"')
+        assert errors[name].endswith(f'needs the package {name}. In a clone of zerorng, run: pip install ".[{name}]"')

@@ -16,7 +16,7 @@ def importing(extra: str, *packages: str) -> Iterator[None]:
         if package not in packages:
             raise
         raise ModuleNotFoundError(
-            f'zerorng.integrations.{extra} needs the package {package}. In a clone of zerorng, run: '
+            f"zerorng.integrations.{extra} needs the package {package}. In a clone of zerorng, run: "
             f'pip install ".[{extra}]"',
             name=package,
         ) from error
