@@ -3,7 +3,9 @@
 
 #include <Python.h>
 
+#include <new>
 #include <string>
+#include <type_traits>
 
 #include "spans.h"
 
@@ -116,5 +118,28 @@ struct Buffer {
         return Span{reinterpret_cast<char*>(address), dtype()}.from(lane_start + piece.offset);
     }
 };
+
+// Lets other Python threads run for as long as it lives.
+struct Unlocked {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Unlocked() noexcept(false) { PyEval_RestoreThread(state); }  // At exit this ends a daemon thread.
+};
+
+// Makes a Python method of a function that returns its result, or true for None; or else sets an error or throws.
+template <auto kFunction>
+PyObject* method(PyObject*, PyObject* args) {
+    try {
+        if constexpr (std::is_same_v<decltype(kFunction(args)), bool>) {
+            if (kFunction(args)) Py_RETURN_NONE;
+        } else {
+            return kFunction(args);
+        }
+    } catch (const Refusal& refusal) {
+        PyErr_SetString(PyExc_ValueError, refusal.message.c_str());
+    } catch (const std::bad_alloc&) {
+        PyErr_NoMemory();
+    }
+    return nullptr;
+}
 
 }  // namespace zerorng

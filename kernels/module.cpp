@@ -5,7 +5,7 @@
 
 #include "runtime.h"
 
-extern PyMethodDef counter_methods[];
+extern PyMethodDef link_methods[];
 extern PyMethodDef philox_methods[];
 extern PyMethodDef piece_methods[];
 
@@ -51,7 +51,7 @@ PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native() {
     PyObject* module = PyModule_Create(&zerorng::definition);
-    for (PyMethodDef* methods : {counter_methods, philox_methods, piece_methods}) {
+    for (PyMethodDef* methods : {link_methods, philox_methods, piece_methods}) {
         if (module && PyModule_AddFunctions(module, methods) < 0) Py_CLEAR(module);
     }
     return module;

@@ -1,41 +1,18 @@
 from typing_extensions import Buffer
 
 _Flat = tuple[int, int, int]  # address, dtype code, numel
+_Sums = tuple[object, ...]  # _ops.Sums.for_native
+_Update = tuple[object, ...]  # _ops.Update.for_native
 
 def supported_isas() -> list[str]: ...
 def use_isa(name: str, /) -> None: ...
 def pack(table: Buffer, pieces: Buffer, buffer: _Flat, lane_starts: Buffer, threads: int, /) -> None: ...
 def unpack(table: Buffer, pieces: Buffer, buffer: _Flat, lane_starts: Buffer, threads: int, /) -> None: ...
 def ordered_sum(
-    shards: Buffer,
-    pieces: Buffer,
-    buffer: _Flat,
-    row_starts: Buffer,
-    fresh: Buffer,
-    own: Buffer | None,
-    squares: Buffer | None,
-    row_of: Buffer | None,
-    threads: int,
-    /,
+    sums: _Sums, pieces: Buffer, buffer: _Flat, row_starts: Buffer, own: Buffer | None, threads: int, /
 ) -> None: ...
 def sum_squares(table: Buffer, pieces: Buffer, squares: Buffer, row_of: Buffer | None, threads: int, /) -> None: ...
-def adam(
-    params: Buffer,
-    grads: Buffer,
-    masters: Buffer,
-    first: Buffer,
-    second: Buffer,
-    pieces: Buffer,
-    coefficients: Buffer,
-    row_of: Buffer,
-    divisor: float,
-    clip: float,
-    threads: int,
-    /,
-) -> None: ...
-
-sgd = adam
-
+def update(update: _Update, pieces: Buffer, threads: int, /) -> None: ...
 def dropout(
     out_address: int,
     in_address: int,
@@ -52,7 +29,10 @@ def dropout(
 ) -> None: ...
 
 # Linux only.
-def publish(address: int, value: int, /) -> None: ...
-def await_counters(
-    address: int, stride_bytes: int, count: int, target: int, spin_s: float, timeout_s: float, /
-) -> int: ...
+def ring_link(position: int, size: int, memory: Buffer, slot_bytes: int, spin_s: float, /) -> object: ...
+def socket_link(position: int, descriptors: Buffer, /) -> object: ...
+def queue_scatter(link: object, pieces: Buffer, dtype_code: int, source: Buffer, sums: _Sums, /) -> None: ...
+def queue_gather(link: object, pieces: Buffer, dtype_code: int, table: Buffer, update: _Update | None, /) -> None: ...
+def advance_link(link: object, drain: bool, threads: int, seconds: float, /) -> int | tuple[int, str]: ...
+def serve_link(link: object, /) -> None: ...
+def close_link(link: object, /) -> None: ...

@@ -81,8 +81,9 @@ def measure(transport):
         ]
         measured[name, "chunks"] = last.chunks
         used = vars(core.store.peers.transport)
-        buffers = [used["_memory"]] if optimizer.transport == "shared_memory" else used["_spare"] if last.chunks else []
+        buffers = [memoryview(used["_link"].memory)] if "_link" in used else used.get("_spare", [])
         measured[name, "buffers"], measured["transport"] = sum(buffer.nbytes for buffer in buffers), optimizer.transport
+        del used, buffers
         optimizer.close()
     return measured
 

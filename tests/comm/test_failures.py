@@ -14,7 +14,7 @@ import zerorng
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import Twins, loss_of, rank
 
-each_transport = pytest.mark.parametrize("transport", ["shared_memory", "process_group"])
+each_transport = pytest.mark.parametrize("transport", ["shared_memory", "sockets", "process_group"])
 
 
 def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
@@ -32,7 +32,7 @@ def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
         elif moment == "in backward":
             twins.model[0].weight.register_hook(fail)
         else:
-            zerorng._ops.update = fail
+            twins.optimizer._core.fused.prepare = fail
     with pytest.raises(zerorng.PeerError) as caught:
         loss_of(twins.model, rank()).backward()
         twins.optimizer.step()
@@ -63,6 +63,9 @@ def test_survivors_name_a_dead_peer_whatever_the_timeout(transport, victim, mome
     [
         ("shared_memory", 1, "between steps", "sleep", ["for backward()", "Late: rank 1"]),
         ("shared_memory", 0, "in backward", signal.SIGSTOP, ["a chunk of gradients", "No answer from rank 0"]),
+        ("shared_memory", 2, "in the update", "sleep", ["a chunk of parameters", "Late: rank 2"]),
+        ("sockets", 1, "in backward", signal.SIGSTOP, ["a chunk of gradients", "No answer from rank 1"]),
+        ("sockets", 1, "in the update", "sleep", ["a chunk of parameters", "Late: rank 1"]),
         ("process_group", 2, "in backward", signal.SIGSTOP, ["a chunk of gradients", "No answer from rank 2"]),
         ("process_group", 0, "in the update", "sleep", ["a chunk of parameters", "Late: rank 0"]),
     ],

@@ -15,6 +15,7 @@ from tests.ranks import run_ranks
 
 CLONE_NEWNET = 0x40000000
 TIMEOUT_S = 3.0
+each_transport = pytest.mark.parametrize("transport", ["sockets", "process_group"])
 
 
 @pytest.fixture
@@ -50,21 +51,22 @@ def step(model, optimizer, microbatches):
     optimizer.zero_grad()
 
 
-def train(hosts):
+def train(hosts, transport="auto"):
     if hosts:
         move_to(hosts)
-    model, optimizer = build()
+    model, optimizer = build(transport=transport)
     for _ in range(3):
         step(model, optimizer, 4)
     return optimizer.transport, torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
-def test_hosts_use_the_process_group_and_reach_one_hosts_bits(hosts):
+def test_hosts_use_sockets_and_reach_one_hosts_bits(hosts):
     (together, expected), _ = run_ranks(2, train, None)
     assert together == "shared_memory"
-    for size in (2, 3):  # With three, two of the ranks do share a host.
-        for transport, weights in run_ranks(size, train, hosts):
-            assert transport == "process_group"
+    # With three, two of the ranks do share a host.
+    for size, wanted, used in [(2, "auto", "sockets"), (3, "auto", "sockets"), (3, "process_group", "process_group")]:
+        for transport, weights in run_ranks(size, train, hosts, wanted):
+            assert transport == used
             assert torch.equal(weights, expected)
 
 
@@ -80,9 +82,9 @@ def test_shared_memory_is_refused_between_hosts(hosts):
         assert "rank 1 is on another host than rank 0" in message
 
 
-def count_bytes(hosts, dtype):
+def count_bytes(hosts, dtype, transport):
     move_to(hosts)
-    model, optimizer = build(dtype)
+    model, optimizer = build(dtype, transport=transport)
     step(model, optimizer, 2)
     dist.barrier()
     before, _ = network.sent()
@@ -92,16 +94,17 @@ def count_bytes(hosts, dtype):
     return (network.sent()[0] - before) / 4, sum(param.numel() for param in model.parameters())
 
 
+@each_transport
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_wire_carries_within_5_percent_of_the_ring_minimum(hosts, dtype):
-    for sent, numel in run_ranks(2, count_bytes, hosts, dtype):
+def test_the_wire_carries_within_5_percent_of_the_ring_minimum(hosts, dtype, transport):
+    for sent, numel in run_ranks(2, count_bytes, hosts, dtype, transport):
         minimum = numel * (4 + dtype.itemsize) / 2
         assert 0.999 <= sent / minimum <= 1.05  # A rank's share is even only to within a block.
 
 
-def lose_the_link(hosts, during_backward):
+def lose_the_link(hosts, transport, during_backward):
     move_to(hosts)
-    model, optimizer = build(timeout=TIMEOUT_S)
+    model, optimizer = build(timeout=TIMEOUT_S, transport=transport)
     step(model, optimizer, 2)
 
     def cut(*_):
@@ -121,8 +124,10 @@ def lose_the_link(hosts, during_backward):
     return time.monotonic() - cut_at[0], str(error.value)
 
 
-@pytest.mark.parametrize("during_backward", [False, True])
-def test_a_cut_link_raises_at_the_timeout(hosts, during_backward):
-    for waited_s, message in run_ranks(2, lose_the_link, hosts, during_backward, limit_s=45):
+@pytest.mark.parametrize(
+    ("transport", "during_backward"), [("sockets", False), ("sockets", True), ("process_group", True)]
+)
+def test_a_cut_link_raises_at_the_timeout(hosts, transport, during_backward):
+    for waited_s, message in run_ranks(2, lose_the_link, hosts, transport, during_backward, limit_s=45):
         assert f"waited {TIMEOUT_S:g} s" in message
         assert TIMEOUT_S <= waited_s < 30  # The process group's own timeout is 60 s.

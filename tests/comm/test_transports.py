@@ -32,11 +32,8 @@ class Treacherous(_process_group.ProcessGroupTransport):
         memory, buffer = super()._lease(numel, dtype)
         return memory.fill_(255), buffer
 
-    def _transfer(self, work, memory, *rest):
-        transfer = super()._transfer(work, memory, *rest)
-        release = transfer.release
-        transfer.release = lambda: (memory.fill_(255), release())
-        return transfer
+    def _release(self, memory):
+        super()._release(memory.fill_(255))
 
 
 @pytest.mark.parametrize("rings", [False, True])
@@ -59,7 +56,7 @@ def test_buffers_live_until_a_late_collective_has_used_them(rings):
 
 
 @pytest.mark.parametrize(
-    ("room_bytes", "expected"), [(None, "process_group"), (2**20, "process_group"), (64 * 10**6, "shared_memory")]
+    ("room_bytes", "expected"), [(None, "sockets"), (2**20, "sockets"), (64 * 10**6, "shared_memory")]
 )
 @on_ranks(2)
 def test_shared_memory_that_is_absent_or_small(room_bytes, expected):
@@ -76,7 +73,7 @@ def test_shared_memory_that_is_absent_or_small(room_bytes, expected):
         twins = Twins(options={"max_chunk_bytes": "64MiB"})
         assert twins.optimizer.transport == expected
         twins.train(2)
-        if expected == "process_group":
+        if expected == "sockets":
             with pytest.raises(ValueError, match=r'can\'t hold \d+ bytes.*Use transport="auto"'):
                 zerorng.optim.SGD(mlp().parameters(), transport="shared_memory")
 

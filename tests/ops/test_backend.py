@@ -48,7 +48,7 @@ def run_without_extension():
     backend.native.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert "not built" in ops.describe(CPU) and not ops.counters_available() and not caught
+        assert "not built" in ops.describe(CPU) and not ops.links_available() and not caught
         for scenario, results in zip(scenarios.SCENARIOS, expected, strict=True):
             assert_same_bits(scenario(CASE), results)
     return [str(warning.message) for warning in caught]

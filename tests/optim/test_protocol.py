@@ -84,7 +84,7 @@ def test_a_second_optimizer_takes_over_with_the_gradient():
         old.step()
 
 
-@pytest.mark.parametrize("transport", ["shared_memory", "process_group"])
+@pytest.mark.parametrize("transport", ["shared_memory", "sockets", "process_group"])
 @on_ranks(2)
 def test_close_releases_threads_descriptors_and_memory(transport):
     def resources():

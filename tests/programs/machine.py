@@ -63,7 +63,7 @@ class Programs(RuleBasedStateMachine):
 
     def recipe(self):
         options = {
-            "transport": self.pick("shared_memory", "shared_memory", "process_group"),
+            "transport": self.pick("shared_memory", "sockets", "process_group"),
             "max_chunk_bytes": self.pick(None, None, None, 4099, 4099, 1999, 1999, 1000, 517),
             "max_grad_norm": self.pick(None, None, 0.75),
             "nonfinite": self.pick(None, None, None, "raise"),

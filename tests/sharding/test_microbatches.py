@@ -47,6 +47,8 @@ def one_replica():
         (3, {"max_chunk_bytes": 2000}, ""),
         (3, {"transport": "process_group", "max_chunk_bytes": 1000}, ""),
         (4, {"transport": "process_group"}, ""),
+        (3, {"transport": "sockets", "max_chunk_bytes": 1000}, ""),
+        (2, {"transport": "sockets"}, ""),
         (4, {}, ""),
     ],
 )

@@ -15,7 +15,7 @@ def layers():
     return nn.ModuleList(nn.Linear(23, 23) for _ in range(5))
 
 
-@pytest.mark.parametrize("transport", ["shared_memory", "process_group"])
+@pytest.mark.parametrize("transport", ["shared_memory", "sockets", "process_group"])
 @on_ranks(2, 3)
 def test_layers_used_by_some_ranks_by_none_and_in_another_order(transport):
     twins = Twins(layers(), options={"transport": transport}, lr=0.1, momentum=0.5, weight_decay=0.1)

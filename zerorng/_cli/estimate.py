@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from zerorng._ops import IN_FLIGHT
 from zerorng._sharding.members import real_numel
 from zerorng._sharding.plan import Dealer, plan_chunks, sum_dtype
 from zerorng.comm._limits import lane_numel
 from zerorng.comm._shared_memory import segment_bytes
-from zerorng.comm._transport import IN_FLIGHT, Indices
+from zerorng.comm._transport import Indices
 
 _MOST_CHUNKS, _MOST_LANES = 10**6, 2 * 10**8  # Beyond these the plan itself takes minutes or gigabytes.
 
@@ -99,7 +100,7 @@ def replicated(params: list[torch.Tensor], ranks: int, rule: Rule, *, masters: b
 
 
 def buffer_bytes(ranks: int, chunk_bytes: int, *, shared_memory: bool) -> int:
-    """The most that a rank maps for chunks in flight. A process group needs an outbox and an inbox for each."""
+    """The most that a rank maps for chunks in flight. Between hosts, each needs an outbox and an inbox."""
     if ranks == 1:
         return 0
     return segment_bytes(ranks, chunk_bytes) if shared_memory else IN_FLIGHT * 2 * chunk_bytes

@@ -2,25 +2,30 @@
 
 from zerorng._ops.backend import describe, native_available
 from zerorng._ops.coefficients import adam_coefficients, sgd_coefficients
-from zerorng._ops.counters import await_counters, counters_available, publish
-from zerorng._ops.kernels import ordered_sum, pack, sum_squares, unpack, update
+from zerorng._ops.kernels import Sums, Update, ordered_sum, pack, sum_squares, unpack, update
+from zerorng._ops.links import IN_FLIGHT, LINE_BYTES, BrokenLinkError, Link, links_available, ring_bytes
 from zerorng._ops.squares import BLOCK_NUMEL, Squares, add_totals, root
 from zerorng._ops.tables import TensorTable, UpdateTables
 
 __all__ = [
     "BLOCK_NUMEL",
+    "IN_FLIGHT",
+    "LINE_BYTES",
+    "BrokenLinkError",
+    "Link",
     "Squares",
+    "Sums",
     "TensorTable",
+    "Update",
     "UpdateTables",
     "adam_coefficients",
     "add_totals",
-    "await_counters",
-    "counters_available",
     "describe",
+    "links_available",
     "native_available",
     "ordered_sum",
     "pack",
-    "publish",
+    "ring_bytes",
     "root",
     "sgd_coefficients",
     "sum_squares",

@@ -9,6 +9,8 @@ queued on the current stream. Writes do not advance autograd's version counters.
 from __future__ import annotations
 
 import importlib
+from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 import numpy as np
@@ -89,20 +91,39 @@ def ordered_sum(
     slot adds nothing. A shard whose `fresh[index]` is set starts from -0.0. The new values' squares go to `squares`,
     as in `sum_squares`, by its `row_of`.
     """
-    row_of = None if squares is None else squares.row_of
-    _check_array("pieces", pieces, _INT64, 5)
-    _check_array("row_starts", row_starts, _INT64)
-    _check_array("fresh", fresh, _BOOL)
-    if row_of is not None:
-        _check_array("row_of", row_of, _INT64)
-    _check_devices(shards.device, own, squares)
-    flat = raw_view(buffer, shards.device)
-    if native := _native(shards.device):
-        own_slots, words = own and own.slots, squares and squares.words.numpy()
-        threads = torch.get_num_threads()
-        native.ordered_sum(shards.slots, pieces, flat, row_starts, fresh, own_slots, words, row_of, threads)
-    else:
-        _planned(shards.device).ordered_sum(plans.ordered_sum(shards, pieces, buffer, row_starts, fresh, own, squares))
+    Sums(shards, fresh, squares).add(pieces, buffer, row_starts, own)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The arguments of `ordered_sum` that stay the same from chunk to chunk."""
+
+    shards: TensorTable
+    fresh: Bools
+    squares: Squares | None
+
+    def __post_init__(self) -> None:
+        _check_array("fresh", self.fresh, _BOOL)
+        if self.squares is not None and self.squares.row_of is not None:
+            _check_array("row_of", self.squares.row_of, _INT64)
+        _check_devices(self.shards.device, self.squares)
+
+    @cached_property
+    def for_native(self) -> tuple[object, ...]:
+        squares = self.squares
+        return self.shards.slots, self.fresh, squares and squares.words.numpy(), squares and squares.row_of
+
+    def add(self, pieces: Int64s, buffer: torch.Tensor, row_starts: Int64s, own: TensorTable | None = None) -> None:
+        device = self.shards.device
+        _check_array("pieces", pieces, _INT64, 5)
+        _check_array("row_starts", row_starts, _INT64)
+        _check_devices(device, own)
+        flat = raw_view(buffer, device)
+        if native := _native(device):
+            native.ordered_sum(self.for_native, pieces, flat, row_starts, own and own.slots, torch.get_num_threads())
+        else:
+            plan = plans.ordered_sum(self.shards, pieces, buffer, row_starts, self.fresh, own, self.squares)
+            _planned(device).ordered_sum(plan)
 
 
 def sum_squares(table: TensorTable, pieces: Int64s, squares: Squares, row_of: Int64s | None = None) -> None:
@@ -130,17 +151,40 @@ def update(
     updated through its master, except where the rounded master differs from it: there someone wrote to the parameter,
     so its value is taken. Lanes and offsets are ignored.
     """
-    if kind not in ROW_LENGTHS:
-        raise ValueError(f"There is no fused update of kind {kind!r}: choose from {', '.join(ROW_LENGTHS)}.")
-    _check_array("pieces", pieces, _INT64, 5)
-    _check_array("row_of", row_of, _INT64)
-    if np.size(coefficients) == 0:  # An empty list of rows has no width to check.
-        coefficients = np.empty((0, ROW_LENGTHS[kind]))
-    _check_array("coefficients", coefficients, _FLOAT64, ROW_LENGTHS[kind])
-    device, others = tables.params.device, (tables.grads, tables.masters, tables.first, tables.second)
-    _check_devices(device, *others)
-    if native := _native(device):
-        slots = [table.slots for table in (tables.params, *others)]
-        getattr(native, kind)(*slots, pieces, coefficients, row_of, divisor, clip, torch.get_num_threads())
-    else:
-        _planned(device).update(plans.update(kind, tables, pieces, coefficients, row_of), divisor, clip)
+    Update(kind, tables, coefficients, row_of, divisor, clip).apply(pieces)
+
+
+@dataclass
+class Update:
+    """The arguments of `update` that stay the same from chunk to chunk."""
+
+    kind: str
+    tables: UpdateTables
+    coefficients: Float64s
+    row_of: Int64s
+    divisor: float
+    clip: float
+
+    def __post_init__(self) -> None:
+        if self.kind not in ROW_LENGTHS:
+            raise ValueError(f"There is no fused update of kind {self.kind!r}: choose from {', '.join(ROW_LENGTHS)}.")
+        _check_array("row_of", self.row_of, _INT64)
+        if np.size(self.coefficients) == 0:  # An empty list of rows has no width to check.
+            self.coefficients = np.empty((0, ROW_LENGTHS[self.kind]))
+        _check_array("coefficients", self.coefficients, _FLOAT64, ROW_LENGTHS[self.kind])
+        _check_devices(self.tables.params.device, *vars(self.tables).values())
+
+    @cached_property
+    def for_native(self) -> tuple[object, ...]:
+        tables = self.tables
+        slots = [table.slots for table in (tables.params, tables.grads, tables.masters, tables.first, tables.second)]
+        return self.kind == "adam", *slots, self.coefficients, self.row_of, self.divisor, self.clip
+
+    def apply(self, pieces: Int64s) -> None:
+        device = self.tables.params.device
+        _check_array("pieces", pieces, _INT64, 5)
+        if native := _native(device):
+            native.update(self.for_native, pieces, torch.get_num_threads())
+        else:
+            plan = plans.update(self.kind, self.tables, pieces, self.coefficients, self.row_of)
+            _planned(device).update(plan, self.divisor, self.clip)

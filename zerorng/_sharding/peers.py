@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
-from zerorng import _ops
-from zerorng._sharding.plan import Chunk
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._channel import Channel
-from zerorng.comm._transport import Pipeline, Transport
+from zerorng.comm._transport import Transport
 
 
 @dataclass(frozen=True)
@@ -36,23 +32,3 @@ class Peers:
         for channel in filter(None, [self.data, self.model]):
             found = channel.first(found, what, self.timeout_s)
         return found
-
-    def all_gather(
-        self,
-        chunks: Iterable[Chunk],
-        source: _ops.TensorTable,
-        target: _ops.TensorTable,
-        before: Callable[[Chunk], None],
-    ) -> None:
-        """Send this rank's slices from `source`, and write the others' to `target`.
-
-        `before` runs just ahead of each chunk, so that what it writes is still in the cache when it is sent.
-        """
-        pipeline = Pipeline()
-        for chunk in chunks:
-            before(chunk)
-            if self.data.size > 1 and chunk.numel:
-                fill = partial(_ops.pack, source, chunk.pieces_of(self.data.position))
-                start = partial(self.transport.gather, chunk.widths, chunk.dtype, fill)
-                pipeline.submit(start, partial(_ops.unpack, target, chunk.pieces))
-        pipeline.drain()

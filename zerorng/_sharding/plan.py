@@ -84,6 +84,10 @@ class Chunk:
     splits_blocks: bool
 
     @cached_property
+    def sum_dtype(self) -> torch.dtype:
+        return sum_dtype(self.dtype)
+
+    @cached_property
     def numel(self) -> int:
         return int(self.widths.sum())
 

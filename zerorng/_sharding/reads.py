@@ -90,7 +90,7 @@ class Reads:
         target.put(index, flat)
         chunks = plan_chunks([(index, member.split, member.sum_dtype)], peers.transport.chunk_bytes)
         with peers.data.all_or_fail("a read of the gradient"):
-            peers.all_gather(chunks, target, target, before=lambda chunk: None)
+            peers.transport.all_gather([chunk for chunk in chunks if chunk.numel], target, None)
         return member.typed(flat.div_(self._gradients.divisor[index])).view(member.shape)
 
 

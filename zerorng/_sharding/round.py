@@ -8,9 +8,9 @@ what the schedule did not expect: a newly unfrozen parameter, or a second gradie
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 import operator
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -23,12 +23,10 @@ from zerorng._sharding.gradients import PLAIN
 from zerorng._sharding.masks import Flags, to_flags, to_mask, where
 from zerorng._sharding.members import PARTIAL
 from zerorng._sharding.order_watch import OrderWatch
-from zerorng._sharding.plan import Chunk, sum_dtype
+from zerorng._sharding.plan import Chunk
 from zerorng._sharding.store import Store
 from zerorng._torch_private import profiled
 from zerorng.comm._channel import Channel
-from zerorng.comm._streams import SideStream
-from zerorng.comm._transport import Indices, Pipeline
 
 _WHAT = "the exchange of gradients"
 
@@ -43,10 +41,9 @@ class _Pass:
         self.taken: list[int] = []
         self._sending = _ops.TensorTable(len(covers), store.peers.device)
         gradients = store.gradients
-        self._fresh = ~gradients.present
         # The norm can ride along if this pass writes every block that has a gradient, and each in one piece.
         with_squares &= not (gradients.present & ~covers).any() and not any(c.splits_blocks for c in self.chunks)
-        self._squares = gradients.squares if with_squares else None
+        self._sums = _ops.Sums(gradients.slices, ~gradients.present, gradients.squares if with_squares else None)
         gradients.squares_are_current = with_squares
         gradients.allocate(covers)
         if with_squares:
@@ -74,23 +71,22 @@ class _Pass:
         self.awaited.remove(index)
         self.taken.append(index)
 
-    def send(self, chunk: Chunk, pipeline: Pipeline) -> None:
-        """Start a chunk, and free the gradients that end in it."""
-        store, dtype = self.store, sum_dtype(chunk.dtype)
-        if chunk.numel:
-            fill = partial(_ops.pack, self._sending, chunk.pieces)
-            with profiled("zerorng.reduce_scatter"), store.stream:
-                start = partial(store.peers.transport.scatter, chunk.widths, dtype, fill)
-                pipeline.submit(start, partial(self._add, chunk))
-            store.traffic.scattered(chunk, dtype.itemsize)
-        for span in chunk.spans:
-            if span.is_last:
-                self._sending.drop(span.index)
+    def send(self, chunks: list[Chunk]) -> None:
+        """Start these chunks, and free the gradients that end in them."""
+        store, filled = self.store, [chunk for chunk in chunks if chunk.numel]
+        with profiled("zerorng.reduce_scatter"), store.stream:
+            store.peers.transport.reduce_scatter(filled, self._sending, self._sums)
+        store.traffic.scattered(filled)
+        for chunk in chunks:
+            for span in chunk.spans:
+                if span.is_last:
+                    self._sending.drop(span.index)
 
-    def _add(self, chunk: Chunk, buffer: torch.Tensor, rows: Indices) -> None:
-        store = self.store
-        pieces = chunk.pieces_of(store.peers.data.position)
-        _ops.ordered_sum(store.gradients.slices, pieces, buffer, rows, self._fresh, self._sending, self._squares)
+    def finish(self) -> None:
+        """Wait until all that was sent has been added."""
+        with self.store.stream:
+            self.store.peers.transport.drain()
+        self.store.stream.rejoin()
 
 
 class Round:
@@ -107,7 +103,6 @@ class Round:
     ) -> None:
         self._channel, self._stores, self._position, self._watch = channel, stores, position, watch
         self._timeout_s = timeout_s
-        self._pipelines: dict[SideStream, Pipeline] = defaultdict(Pipeline)
         self._arrivals: list[tuple[str, int]] = []
         self._passes = {key: _Pass(stores[key], stores[key].schedule.covers, with_squares=True) for key in scheduled}
         queues = [[(part, chunk) for chunk in part.chunks] for part in self._passes.values()]
@@ -154,32 +149,33 @@ class Round:
             self._stores[key].show_present()
 
     def _send_ready(self) -> None:
-        while self._next_chunk < len(self._queue):
-            part, chunk = self._queue[self._next_chunk]
+        ready = self._next_chunk
+        while ready < len(self._queue):
+            part, chunk = self._queue[ready]
             if self._next_span == len(chunk.spans):
-                with self._channel.all_or_fail(_WHAT):
-                    self._send_next()
+                ready, self._next_span = ready + 1, 0
             elif chunk.spans[self._next_span].index in part.awaited:
-                return
+                break
             else:
                 self._next_span += 1
+        if ready > self._next_chunk:
+            with self._channel.all_or_fail(_WHAT):
+                self._send_until(ready)
 
-    def _send_next(self) -> None:
-        part, chunk = self._queue[self._next_chunk]
-        self._next_chunk, self._next_span = self._next_chunk + 1, 0
-        part.send(chunk, self._pipelines[part.store.stream])
+    def _send_until(self, stop: int) -> None:
+        """Chunks go in runs, because Python is slow once backward has emptied the cache."""
+        entries, self._next_chunk = self._queue[self._next_chunk : stop], stop
+        for part, run in itertools.groupby(entries, operator.itemgetter(0)):
+            part.send([chunk for _, chunk in run])
 
     def _complete(self, senders: list[Store]) -> None:
         for part in self._passes.values():
             if part.store in senders:
                 for index in sorted(part.awaited & part.store.held.tensors.keys()):
                     part.take(index)
-        while self._next_chunk < len(self._queue):
-            self._send_next()
-        for stream, pipeline in self._pipelines.items():
-            with stream:
-                pipeline.drain()
-            stream.rejoin()
+        self._send_until(len(self._queue))
+        for part in self._passes.values():
+            part.finish()
 
     def _compare_notes(self, senders: list[Store]) -> dict[str, Any]:
         """For each optimizer: what any rank sent, what any still holds, and whether any saw another order."""

@@ -17,13 +17,15 @@ class Traffic:
     chunks: int = 0
     largest_chunk_bytes: int = 0
 
-    def scattered(self, chunk: Chunk, itemsize: int) -> None:
-        self.gradient_bytes += (chunk.numel - chunk.widths.item(self.position)) * itemsize
-        self._count(chunk, itemsize)
+    def scattered(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self.gradient_bytes += (chunk.numel - chunk.widths.item(self.position)) * chunk.sum_dtype.itemsize
+            self._count(chunk, chunk.sum_dtype.itemsize)
 
-    def gathered(self, chunk: Chunk, itemsize: int) -> None:
-        self.parameter_bytes += chunk.widths.item(self.position) * (len(chunk.widths) - 1) * itemsize
-        self._count(chunk, itemsize)
+    def gathered(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            self.parameter_bytes += chunk.widths.item(self.position) * (len(chunk.widths) - 1) * chunk.dtype.itemsize
+            self._count(chunk, chunk.dtype.itemsize)
 
     def _count(self, chunk: Chunk, itemsize: int) -> None:
         if len(chunk.widths) > 1:

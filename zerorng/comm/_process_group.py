@@ -1,16 +1,37 @@
-"""Chunks over torch.distributed: between hosts, and between accelerators."""
+"""Chunks over torch.distributed: between accelerators, and between CPU ranks that have no native link."""
 
 from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from zerorng import _ops
 from zerorng.comm._channel import Channel
 from zerorng.comm._groups import all_gather_single, finish, private_group, reduce_scatter_single
-from zerorng.comm._transport import Indices, Transfer, Visitor, lane_offsets, only
+from zerorng.comm._transport import Indices, Lanes
+
+# Writes to, or reads from, a flat buffer, given where each lane or row starts in it. A negative start means that it is
+# not in the buffer.
+Visitor = Callable[[torch.Tensor, Indices], None]
 
 _MOST_PADDING = 1.25
+
+
+@dataclass
+class Transfer:
+    """One chunk on its way. `buffer` is a typed view of `memory`."""
+
+    work: dist.Work
+    memory: torch.Tensor
+    buffer: torch.Tensor
+    starts: Indices
+    what: str
 
 
 class ProcessGroupTransport:
@@ -36,22 +57,51 @@ class ProcessGroupTransport:
         self._channel, self._device, self._timeout_s = channel, device, timeout_s
         self._ring_scatter, self._ring_gather = ring_scatter, ring_gather
         self._spare: list[torch.Tensor] = []
+        self._flying: deque[tuple[Transfer, Visitor]] = deque()
         private_group(channel, device, timeout_s)
 
-    def scatter(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
+    def reduce_scatter(self, chunks: Sequence[Lanes], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+        for chunk in chunks:
+            self._finish(keep=_ops.IN_FLIGHT - 1)
+            transfer = self._scatter(chunk.widths, chunk.sum_dtype, partial(_ops.pack, source, chunk.pieces))
+            self._flying.append((transfer, partial(sums.add, chunk.pieces_of(self._channel.position))))
+        self._finish(keep=_ops.IN_FLIGHT)
+
+    def drain(self) -> None:
+        self._finish(keep=0)
+
+    def all_gather(self, chunks: Sequence[Lanes], table: _ops.TensorTable, update: _ops.Update | None) -> None:
+        for chunk in chunks:
+            self._finish(keep=_ops.IN_FLIGHT - 1)
+            own = chunk.pieces_of(self._channel.position)
+            if update is not None:
+                update.apply(own)
+            transfer = self._gather(chunk.widths, chunk.dtype, partial(_ops.pack, table, own))
+            self._flying.append((transfer, partial(_ops.unpack, table, chunk.pieces)))
+        self.drain()
+
+    def _finish(self, keep: int) -> None:
+        """Take the results that have come, oldest first, and wait for more until only `keep` are in flight."""
+        while self._flying and (len(self._flying) > keep or self._flying[0][0].work.is_completed()):
+            transfer, receive = self._flying.popleft()
+            finish(transfer.work, self._device, self._channel, transfer.what, self._timeout_s)
+            receive(transfer.buffer, transfer.starts)
+            self._release(transfer.memory)
+
+    def _scatter(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
         if self._ring_scatter and _nearly_even(widths):
             return self._reduce_scatter(widths, dtype, fill)
         me, size = self._channel.position, self._channel.size
         sent, received = _without(widths, me), _without(np.full(size, widths[me]), me)
         inbox, own = int(sent.sum()), int(sent.sum() + received.sum())  # The buffer: outbox, inbox, own lane.
         memory, buffer = self._lease(own + int(widths[me]), dtype)
-        lanes, rows = lane_offsets(sent), inbox + lane_offsets(received)
+        lanes, rows = _offsets(sent), inbox + _offsets(received)
         lanes[me] = rows[me] = own
         fill(buffer, lanes)
         work = self._all_to_all(buffer[inbox:own], buffer[:inbox], received, sent)
-        return self._transfer(work, memory, buffer, rows, "a chunk of gradients")
+        return Transfer(work, memory, buffer, rows, "a chunk of gradients")
 
-    def gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
+    def _gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
         if self._ring_gather and _nearly_even(widths):
             return self._all_gather(widths, dtype, fill)
         me, size = self._channel.position, self._channel.size
@@ -59,13 +109,13 @@ class ProcessGroupTransport:
         sent, received = _without(np.full(size, width), me), _without(widths, me)
         inbox = int(sent.sum())
         memory, buffer = self._lease(inbox + int(received.sum()), dtype)
-        fill(buffer, only(me, size, 0))
+        fill(buffer, _only(me, size, 0))
         if size > 2:
             buffer[width:inbox].view(size - 2, width).copy_(buffer[:width])
-        lanes = inbox + lane_offsets(received)
+        lanes = inbox + _offsets(received)
         lanes[me] = -1
         work = self._all_to_all(buffer[inbox:], buffer[:inbox], received, sent)
-        return self._transfer(work, memory, buffer, lanes, "a chunk of parameters")
+        return Transfer(work, memory, buffer, lanes, "a chunk of parameters")
 
     def _reduce_scatter(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
         size, width = self._channel.size, int(widths.max())
@@ -75,17 +125,17 @@ class ProcessGroupTransport:
             outbox.zero_()
         fill(buffer, np.arange(size) * width)
         work = reduce_scatter_single(inbox, outbox, self._group)
-        return self._transfer(work, memory, buffer, np.array([size * width]), "a chunk of gradients")
+        return Transfer(work, memory, buffer, np.array([size * width]), "a chunk of gradients")
 
     def _all_gather(self, widths: Indices, dtype: torch.dtype, fill: Visitor) -> Transfer:
         me, size, width = self._channel.position, self._channel.size, int(widths.max())
         memory, buffer = self._lease((size + 1) * width, dtype)
         inbox, outbox = buffer.split([size * width, width])
-        fill(buffer, only(me, size, size * width))
+        fill(buffer, _only(me, size, size * width))
         lanes = np.arange(size) * width
         lanes[me] = -1
         work = all_gather_single(inbox, outbox, self._group)
-        return self._transfer(work, memory, buffer, lanes, "a chunk of parameters")
+        return Transfer(work, memory, buffer, lanes, "a chunk of parameters")
 
     @property
     def _group(self) -> dist.ProcessGroup:
@@ -110,16 +160,18 @@ class ProcessGroupTransport:
             memory.record_stream(torch.accelerator.current_stream(self._device))
         return memory, memory[:needed].view(dtype)
 
-    def _transfer(
-        self, work: dist.Work, memory: torch.Tensor, buffer: torch.Tensor, starts: Indices, what: str
-    ) -> Transfer:
-        return Transfer(
-            buffer,
-            starts,
-            is_done=work.is_completed,
-            wait=lambda: finish(work, self._device, self._channel, what, self._timeout_s),
-            release=lambda: self._spare.append(memory),
-        )
+    def _release(self, memory: torch.Tensor) -> None:
+        self._spare.append(memory)
+
+
+def _offsets(widths: Indices) -> Indices:
+    """Where each lane starts when they lie end to end."""
+    return widths.cumsum() - widths
+
+
+def _only(position: int, size: int, start: int) -> Indices:
+    """Lane starts that name one lane."""
+    return np.where(np.arange(size) == position, start, -1)
 
 
 def _without(widths: Indices, position: int) -> Indices:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import resource
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -51,10 +50,7 @@ def connect(store: dist.Store, key: str, ranks: tuple[int, ...], position: int, 
 
 
 def _host(store: dist.Store, key: str, ranks: tuple[int, ...], address: Any, timeout_s: float) -> Star:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if len(ranks) > soft // 4 > 0:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    _wire.allow_connections(len(ranks))
     star = Star(secrets.token_hex(16), addresses={0: address})
     deadline = time.monotonic() + timeout_s
     with _wire.listen(address[0]) as listener:

@@ -7,6 +7,7 @@ import hmac
 import ipaddress
 import json
 import os
+import resource
 import socket
 import struct
 import threading
@@ -76,6 +77,14 @@ def _outward_address() -> str | None:
         if not ipaddress.ip_address(entry.address).is_loopback
     ]
     return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def allow_connections(count: int) -> None:
+    """Raise the soft limit on open files, if that many sockets would take much of it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if count > soft // 4 > 0:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def listen(host: str) -> socket.socket:

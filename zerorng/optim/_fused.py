@@ -13,7 +13,6 @@ from zerorng import _ops
 from zerorng._sharding.gradients import Gradients
 from zerorng._sharding.members import Member
 from zerorng._sharding.weights import Weights
-from zerorng.comm._transport import Indices
 from zerorng.optim._inner import State
 
 Group = dict[str, Any]
@@ -86,8 +85,8 @@ class Fused:
 
     def prepare(
         self, indices: list[int], groups: list[Group], state: State, divisor: float, clip: float
-    ) -> tuple[Callable[[Indices], None], list[int]]:
-        """Count a step. Returns a function that updates pieces, and the parameters that the kernel can't take."""
+    ) -> tuple[_ops.Update, list[int]]:
+        """Count a step. Returns the update, not yet applied, and the parameters that the kernel can't take."""
         rule, members = self._rule, self._members
         names = [rule.moments(group) if rule.covers(group) else None for group in groups]
         taken, rest = [], []
@@ -109,7 +108,7 @@ class Fused:
         coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
         row_of = np.full(len(members), -1, dtype=np.int64)
         row_of[taken] = [rows[key] for key in keys]
-        return lambda pieces: _ops.update(rule.kernel, self._tables, pieces, coefficients, row_of, divisor, clip), rest
+        return _ops.Update(rule.kernel, self._tables, coefficients, row_of, divisor, clip), rest
 
     def _bind(self, index: int, own: dict[str, Any], names: tuple[str, ...]) -> None:
         """Point the tables at a parameter's state, making what it lacks."""

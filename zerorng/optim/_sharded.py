@@ -31,7 +31,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         process_group: The ranks that hold the same parameters. By default the layout's replicas, or the world.
         nonfinite: On inf or NaN gradients all ranks "skip" the step and warn, or all "raise".
         partition: "elements" or "tensors". A class that zerorng doesn't know must be given one.
-        transport: "auto", "shared_memory" or "process_group".
+        transport: "auto", "shared_memory", "sockets" or "process_group".
         timeout: The longest wait for a peer, in seconds or as a timedelta. By default the process group's.
         check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
     """
@@ -49,7 +49,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         process_group: dist.ProcessGroup | None = None,
         nonfinite: Literal["skip", "raise"] = "skip",
         partition: Literal["elements", "tensors"] | None = None,
-        transport: Literal["auto", "shared_memory", "process_group"] = "auto",
+        transport: Literal["auto", "shared_memory", "sockets", "process_group"] = "auto",
         timeout: float | timedelta | None = None,
         check_every: int | None = None,
         **defaults: Any,
@@ -109,7 +109,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def transport(self) -> str:
-        """The transport in use: "shared_memory", "process_group", or "none" with one replica."""
+        """The transport in use: "shared_memory", "sockets", "process_group", or "none" with one replica."""
         self._core.require_open()
         return self._core.store.peers.transport.name
 

@@ -10,7 +10,6 @@ from zerorng._errors import NonFiniteGradientError
 from zerorng._messages import warn
 from zerorng._sharding.agreement import STEP
 from zerorng._sharding.masks import where
-from zerorng._sharding.plan import Chunk
 from zerorng._sharding.traffic import Traffic
 from zerorng._torch_private import profiled
 from zerorng.optim import _drift, _hyperparameters
@@ -101,14 +100,9 @@ def _update_and_gather(core: Core, divisor: float, clip: float) -> None:
             update, rest = core.fused.prepare(rest, core.groups, state, divisor, clip)
         if rest:
             core.inner.step(rest, core.groups, state, weights, store.gradients, divisor, clip)
-
-        def before_sending(chunk: Chunk) -> None:
-            if update is not None:
-                update(chunk.pieces_of(store.peers.data.position))
-            store.traffic.gathered(chunk, chunk.dtype.itemsize)
-
-        chunks = store.schedule.chunks_for(store.gradients.present)
-        store.peers.all_gather(chunks, weights.params, weights.params, before_sending)
+        chunks = [chunk for chunk in store.schedule.chunks_for(store.gradients.present) if chunk.numel]
+        store.peers.transport.all_gather(chunks, weights.params, update)
+    store.traffic.gathered(chunks)
 
 
 def _conclude(core: Core, norm: float, clip: float, culprit: str | None) -> None:

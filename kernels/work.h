@@ -1,0 +1,168 @@
+// Pieces that have been checked, and running the kernels on them. Running needs no GIL.
+#pragma once
+
+#include "arguments.h"
+#include "runtime.h"
+
+namespace zerorng {
+
+constexpr int64_t kBlocksPerThread = 2048;  // Enough work to repay starting a thread.
+
+using Pieces = Array<const Piece>;
+using Indices = Array<const int64_t>;
+using SquareRows = Array<uint64_t[ExactSum::kWords]>;
+
+// One thread's sum of squares, which moves to its shared row when the thread turns to another row or ends.
+class RowSum {
+  public:
+    ~RowSum() { turn_to(nullptr); }
+    ExactSum* turn_to(uint64_t* next) {
+        if (row && row != next) sum.flush(row);
+        row = next;
+        return row ? &sum : nullptr;
+    }
+
+  private:
+    ExactSum sum;
+    uint64_t* row = nullptr;
+};
+
+// Threads get equal numbers of blocks, so a large piece is shared out and no block is split.
+template <class Job>
+class Work {
+  public:
+    void add(const Job& job, int64_t numel) {
+        entries.push_back({job, numel, blocks});
+        blocks += (numel + kBlockNumel - 1) / kBlockNumel;
+    }
+
+    // Calls body(job, first element, count, the thread's RowSum) until every element has been visited.
+    template <class Body>
+    void run(int threads, const Body& body) const {
+        parallel_for(blocks, kBlocksPerThread, threads, [&](int64_t begin, int64_t end) {
+            RowSum squares;
+            const auto starts_by_begin = [begin](const Entry& entry) { return entry.first_block <= begin; };
+            auto entry = std::partition_point(entries.begin(), entries.end(), starts_by_begin) - 1;
+            for (; entry < entries.end() && entry->first_block < end; ++entry) {
+                const int64_t from = std::max<int64_t>(begin - entry->first_block, 0) * kBlockNumel;
+                const int64_t to = std::min((end - entry->first_block) * kBlockNumel, entry->numel);
+                body(entry->job, from, to - from, squares);
+            }
+        });
+    }
+
+  private:
+    struct Entry {
+        Job job;
+        int64_t numel, first_block;
+    };
+    std::vector<Entry> entries;
+    int64_t blocks = 0;
+};
+
+// The row that takes the piece's squares, or null.
+inline uint64_t* square_row(const Piece& piece, const SquareRows& squares, const Indices& row_of) {
+    const int64_t row = !squares ? -1 : row_of ? row_of.at(piece.index) : 0;
+    if (row < 0) return nullptr;
+    if (piece.start % kBlockNumel) refuse("Squares need pieces that start on a block, not at ", piece.start, ".");
+    return squares.at(row);
+}
+
+// One piece of an ordered sum. `offset` is its place in each row.
+struct Sum {
+    Span shard, own;
+    int64_t offset;
+    bool fresh;
+    uint64_t* square_row;
+};
+
+// Where sums go, as `_ops.Sums` passes it.
+struct SumTarget {
+    Table shards{"shards"};
+    Array<const uint8_t> fresh{"fresh"};
+    SquareRows squares{"squares"};
+    Indices row_of{"row_of"};
+
+    static int parse(PyObject* tuple, void* target) {
+        SumTarget& to = *static_cast<SumTarget*>(target);
+        return PyArg_ParseTuple(tuple, "O&O&O&O&", to.shards.parse, &to.shards, to.fresh.parse, &to.fresh,
+                                to.squares.parse, &to.squares, to.row_of.parse, &to.row_of);
+    }
+
+    Sum check(const Piece& piece, Dtype dtype, Span own) const {
+        if (is_16_bit(dtype)) refuse("The buffer holds ", dtype, " where float32 or float64 is needed.");
+        return {shards.require(piece, dtype), own, piece.offset, fresh.at(piece.index) != 0,
+                square_row(piece, squares, row_of)};
+    }
+};
+
+// Adds `rows` to every piece, in order. An absent row stands for the piece's `own`.
+inline void add_in_order(const Work<Sum>& work, const std::vector<Span>& rows, int threads) {
+    const auto kernel = active_kernels().ordered_sum;
+    work.run(threads, [&](const Sum& job, int64_t from, int64_t numel, RowSum& sum) {
+        constexpr int kBatch = 16;  // Rows go a batch at a time, so that no thread allocates.
+        Span batch[kBatch];
+        auto next = rows.begin();
+        for (bool fresh = job.fresh, last = false; !last; fresh = false) {
+            int count = 0;
+            for (; next < rows.end() && count < kBatch; ++next) {
+                const Span row = *next ? next->from(job.offset) : job.own;
+                if (row) batch[count++] = row.from(from);
+            }
+            last = next == rows.end();
+            kernel(job.shard.from(from), fresh, batch, count, numel, last ? sum.turn_to(job.square_row) : nullptr);
+        }
+    });
+}
+
+// One piece of an update. With no kernel, the piece stays as it is.
+struct Change {
+    void (*kernel)(const Update&, int64_t) = nullptr;
+    Update spans;
+
+    void apply(int64_t from, int64_t numel) const {
+        Update part = spans;
+        for (Span* span : {&part.param, &part.grad, &part.master, &part.first, &part.second}) *span = span->from(from);
+        if (kernel) kernel(part, numel);
+    }
+};
+
+// One step of an optimizer, as `_ops.Update` passes it. None changes nothing.
+class Step {
+  public:
+    static int parse(PyObject* tuple, void* step) {
+        Step& to = *static_cast<Step*>(step);
+        return tuple == Py_None ||
+               PyArg_ParseTuple(tuple, "pO&O&O&O&O&O&O&dd", &to.is_adam, Table::parse, &to.params, Table::parse,
+                                &to.grads, Table::parse, &to.masters, Table::parse, &to.first, Table::parse, &to.second,
+                                to.coefficients.parse, &to.coefficients, to.row_of.parse, &to.row_of, &to.divisor,
+                                &to.clip);
+    }
+
+    Change check(const Piece& piece) const {
+        const int64_t number = row_of ? row_of.at(piece.index) : -1;
+        if (number < 0) return {};
+        const int64_t length = (is_adam ? sizeof(AdamRow<double>) : sizeof(SgdRow<double>)) / sizeof(double);
+        if (const int64_t rows = coefficients.size() / length; number >= rows) {
+            refuse("coefficients has no entry ", number, ": it has ", rows, ".");
+        }
+        const double* const row = coefficients.begin() + number * length;
+        const Span param = params.find(piece);
+        if (!param) params.refuse_dtype(piece, Dtype::float32);
+        const Dtype dtype = is_16_bit(param.dtype) ? Dtype::float32 : param.dtype;
+        const bool has_momentum = is_adam || reinterpret_cast<const SgdRow<double>*>(row)->momentum != 0;
+        return {is_adam ? active_kernels().adam : active_kernels().sgd,
+                {param, grads.require(piece, dtype), is_16_bit(param.dtype) ? masters.require(piece, dtype) : Span{},
+                 has_momentum ? first.require(piece, dtype) : Span{}, is_adam ? second.require(piece, dtype) : Span{},
+                 row, divisor, clip}};
+    }
+
+  private:
+    int is_adam = 0;
+    Table params{"params"}, grads{"grads"}, masters{"masters"}, first{"first"}, second{"second"};
+    Array<const double> coefficients{"coefficients"};
+    Indices row_of{"row_of"};
+    double divisor = 1, clip = 1;
+};
+
+}  // namespace zerorng
