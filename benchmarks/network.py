@@ -8,7 +8,7 @@ import secrets
 import shutil
 import signal
 import subprocess
-import tempfile
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ import psutil
 INTERFACE = "wire"
 HEADER_BYTES = 66  # of Ethernet, IP and TCP with timestamps
 ADDRESSES = ("10.213.0.1", "10.213.0.2")
+# A tap drops what its queue can't hold while the delay line waits for a core. This is far more than a TCP window.
+_QUEUE_PACKETS = 2**15 - 1  # the most that recent kernels accept
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ class Hosts:
 
 def obstacle(*, delayed: bool = False) -> str | None:
     """Why `two_hosts` can't work here, or None."""
-    programs = ["ip", *(["vde_switch", "wirefilter"] if delayed else [])]
-    if missing := [program for program in programs if not shutil.which(program)]:
-        return f"{' and '.join(missing)} can't be found"
+    if not shutil.which("ip"):
+        return "ip can't be found"
     if os.geteuid() != 0:
         return "only root can make network namespaces"
     try:
-        with _namespace():
+        with _namespace() as name:
+            add_tap = ["ip", "-netns", name, "tuntap", "add", "mode", "tap"]
+            if delayed and subprocess.run(add_tap, capture_output=True).returncode:
+                return "this system does not allow tap devices"
             return None
     except subprocess.CalledProcessError:
         return "this system does not allow network namespaces"
@@ -101,23 +105,15 @@ def _namespace() -> Iterator[str]:
 
 @contextlib.contextmanager
 def _delay_line(hosts: tuple[str, str], delay_ms: float) -> Iterator[None]:
-    """Each host's veth is bridged to a tap, and VDE's wirefilter joins the taps, so the kernel needs no netem."""
-    with contextlib.ExitStack() as stack:
-        middle = stack.enter_context(_namespace())
-        for side, host in enumerate(hosts):
-            _ip(
-                middle,
-                f"link add bridge{side} up type bridge",
-                f"link add veth{side} type veth peer name {INTERFACE} netns {host}",
-                f"tuntap add tap{side} mode tap",
-                f"link set veth{side} master bridge{side} up",
-                f"link set tap{side} master bridge{side} txqueuelen 10000 up",
-            )
-        switch = Path(stack.enter_context(tempfile.TemporaryDirectory()), "switch")
-        quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}  # Both stop when their input ends.
-        stack.enter_context(running(middle, ["vde_switch", "--hub", "--tap", "tap0", "--sock", str(switch)], **quiet))
-        await_true((switch / "ctl").exists, "vde_switch to start")
-        stack.enter_context(running(middle, ["wirefilter", "-v", f"{switch}:tap://tap1", "-d", str(delay_ms)], **quiet))
+    """Give each host one end of a delay line as its `INTERFACE`."""
+    taps = ("end0", "end1")
+    command = [sys.executable, "-I", str(Path(__file__).with_name("delay_line.py")), str(delay_ms), *taps]
+    with running(hosts[0], command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as line:
+        if not (line.stdout and line.stdout.readline()):
+            raise RuntimeError(f"The delay line did not start: it ended with code {line.wait()}.")
+        for tap, host in zip(taps, hosts, strict=True):
+            _ip(hosts[0], f"link set {tap} netns {host}")
+            _ip(host, f"link set {tap} name {INTERFACE} txqueuelen {_QUEUE_PACKETS}")
         yield
 
 

@@ -21,7 +21,6 @@ from benchmarks.rank import Entry
 from benchmarks.report import Report
 from benchmarks.settings import Settings
 from benchmarks.suites.peers import ahead, table
-from benchmarks.workload import Workload
 
 DELAY_MS = 2
 _ports = itertools.count(29500)  # Nothing else lives in the namespaces.
@@ -29,12 +28,11 @@ _ports = itertools.count(29500)  # Nothing else lives in the namespaces.
 
 def hosts(settings: Settings, report: Report) -> None:
     """Two network namespaces, with and without 2 ms of delay. It takes root."""
-    _compare(settings, report, settings.workload(), delay_ms=0)
-    # The delay line copies every packet through two processes, on the cores that the ranks use, so it is slow.
-    _compare(settings, report, settings.workload(layers=2, width=256, vocabulary=1024), DELAY_MS)
+    for delay_ms in (0, DELAY_MS):
+        _compare(settings, report, delay_ms)
 
 
-def _compare(settings: Settings, report: Report, workload: Workload, delay_ms: float) -> None:
+def _compare(settings: Settings, report: Report, delay_ms: float) -> None:
     where = f"{delay_ms} ms of delay each way" if delay_ms else "no delay"
     report.say(f"### With {where}")
     if obstacle := network.obstacle(delayed=bool(delay_ms)):
@@ -42,7 +40,7 @@ def _compare(settings: Settings, report: Report, workload: Workload, delay_ms: f
         return
     names = settings.chosen((*PEERS, "zerorng"), report)
     with network.two_hosts(delay_ms) as pair:
-        entries = [Entry(name, workload) for name in names]
+        entries = [Entry(name, settings.workload()) for name in names]
         results = dict(zip(names, settings.race(entries, report, 4, 2, partial(_torchrun, pair)), strict=True))
     # Each of two ranks must send half of the FP32 gradients, and half of the FP32 parameters.
     ratios = {
@@ -53,7 +51,7 @@ def _compare(settings: Settings, report: Report, workload: Workload, delay_ms: f
     table(results, report, **{"bytes sent / ring minimum (less headers)": cells})
     report.say(
         "Bytes are the interface's own count, with control messages and resent packets. Ethernet, IP and TCP headers "
-        "weigh little on a bare veth, whose packets reach 64 kB, and more on the delay line."
+        "weigh little, because packets reach 64 kB."
     )
     if "zerorng" in results:
         whole, payload = ratios["zerorng"]
