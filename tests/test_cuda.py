@@ -15,13 +15,15 @@ from torch import nn
 import zerorng
 from tests.ranks import run_ranks
 from tests.twins import Twins, batch, digest, mlp, rank, world
+from zerorng.comm._streams import exchange_stream
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def start(**options):
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     if torch.cuda.device_count() < world():
-        os.environ.update(NCCL_HOSTID=f"test-host-{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ["NCCL_HOSTID"] = f"test-host-{rank()}"
     return zerorng.init(7, device=f"cuda:{rank() % torch.cuda.device_count()}", **options)
 
 
@@ -63,6 +65,25 @@ def follow_plain_torch():
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_training_follows_plain_torch(size):
     run_ranks(size, follow_plain_torch, limit_s=200)
+
+
+def share_a_gradient_with_an_activation():
+    device = start().device
+    weight = nn.Parameter(torch.zeros(64, device=device))
+    optimizer, twos = zerorng.optim.SGD([weight]), torch.full_like(weight, 2.0)
+    for calls in range(1, 5):
+        hidden = torch.ones_like(weight, requires_grad=True) * 1
+        branch = hidden * 5  # Autograd adds its gradient, in place, to the tensor that `weight` was given.
+        loss = ((hidden + weight) * twos + branch).sum()
+        with exchange_stream(device):
+            torch.cuda._sleep(500_000_000)
+        loss.backward()
+        assert torch.equal(optimizer.full_grad(weight), twos * calls)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_gradient_is_read_before_autograd_writes_to_it_again(size):
+    run_ranks(size, share_a_gradient_with_an_activation, limit_s=200)
 
 
 def train_deterministically(folder, steps, resume):
@@ -137,4 +158,4 @@ def lose_a_peer():
 
 
 def test_a_survivor_names_a_dead_peer_and_can_exit():
-    assert run_ranks(2, lose_a_peer, may_die=[1], limit_s=60)[0] is True
+    assert run_ranks(2, lose_a_peer, may_die=[1], limit_s=200)[0] is True

@@ -9,18 +9,25 @@ import torch
 
 
 class SideStream:
-    """Work queued inside `with` runs after all that `follow` has seen, and before all that comes after `rejoin`."""
+    """Work queued inside `with` runs after all that `follow` has seen, and before all that comes after `rejoin`.
+
+    A stream that has lent it a tensor waits at the end of every `with`, so that the tensor can be let go at once.
+    `record_stream` would hold back only the allocator: autograd adds in place to a gradient that nobody else holds.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = None if device.type == "cpu" else torch.Stream(device)
+        self._lenders: set[torch.Stream] = set()
 
     def follow(self, tensor: torch.Tensor | None = None) -> None:
-        """Wait for the current stream's work so far, and keep the allocator from reusing `tensor` too early."""
+        """Wait for the current stream's work so far, and borrow `tensor` from it."""
         if self._stream is not None:
-            self._stream.wait_stream(torch.accelerator.current_stream(self._device))
+            current = torch.accelerator.current_stream(self._device)
+            self._stream.wait_stream(current)
             if tensor is not None:
-                tensor.record_stream(self._stream)
+                self._lenders.add(current)
+                tensor.record_stream(current)  # It does nothing unless another stream allocated the tensor.
 
     def rejoin(self) -> None:
         """Make the current stream wait for this one. The host does not wait."""
@@ -39,6 +46,8 @@ class SideStream:
     def __exit__(self, *exception: Any) -> None:
         if self._stream is not None:
             self._stream.__exit__(*exception)
+            for lender in tuple(self._lenders):
+                lender.wait_stream(self._stream)
 
 
 @functools.cache
