@@ -124,16 +124,17 @@ def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
 def unlisted_group(store: dist.Store, rank: int, size: int, device_type: str, timeout: timedelta) -> dist.ProcessGroup:
     """A gloo or NCCL group that torch does not keep in its registry: only its members take part in making it.
 
-    `timeout` bounds connecting. Operations get a week, because the caller keeps their time.
+    With gloo, `timeout` bounds connecting, and operations get a week, because the caller keeps their time.
+    With NCCL it is the watchdog's limit, and the first collective connects, without any.
     """
     backend: Any
     if device_type == "cpu":
         kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout)
+        backend._set_default_timeout(timedelta(weeks=1))
     else:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timeout
         kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
-    backend._set_default_timeout(timedelta(weeks=1))
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device_type), kind, backend)

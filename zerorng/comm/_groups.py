@@ -10,6 +10,7 @@ import ctypes
 import threading
 import time
 import weakref
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, cast
 
@@ -19,7 +20,20 @@ import torch.distributed as dist
 from zerorng import _torch_private
 from zerorng.comm._channel import Channel
 
-_groups: weakref.WeakKeyDictionary[Channel, dict[str, dist.ProcessGroup]] = weakref.WeakKeyDictionary()
+_GRACE = timedelta(seconds=30)  # A backend's watchdog comes after our own deadline, which can name the late rank.
+_ABORT_S = 10.0
+
+
+@dataclass
+class _Groups:
+    """A channel's groups, by device type."""
+
+    by_kind: dict[str, dist.ProcessGroup] = field(default_factory=dict)
+    watchdog_s: float = 0.0  # The longest timeout of any user of the NCCL group.
+    aborts: list[threading.Thread] = field(default_factory=list)
+
+
+_groups: weakref.WeakKeyDictionary[Channel, _Groups] = weakref.WeakKeyDictionary()
 
 
 def all_gather_single(output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
@@ -36,17 +50,26 @@ def reduce_scatter_single(output: torch.Tensor, input: torch.Tensor, group: dist
 
 def private_group(channel: Channel, device: torch.device, timeout_s: float) -> dist.ProcessGroup:
     """The channel's group for tensors on `device`, in which a rank's number is its position. Collective at first."""
+    channel.check()  # An aborted group would raise too, but without the cause.
     if channel not in _groups:
-        _groups[channel] = {}
+        _groups[channel] = _Groups()
         channel.on_close.append(lambda: _release(channel))
         channel.on_failure(lambda: _abort(channel))
     groups = _groups[channel]
-    if device.type not in groups:
-        groups[device.type] = _make(channel, device, timedelta(seconds=max(timeout_s, 30.0)))
-    return groups[device.type]
+    if device.type not in groups.by_kind:
+        groups.by_kind[device.type] = _make(channel, device, timeout_s)
+    group = groups.by_kind[device.type]
+    if device.type == "cuda" and timeout_s > groups.watchdog_s:
+        # Only the watchdog can end a program that waits for a stalled peer in a read of its own, such as `item()`.
+        groups.watchdog_s = timeout_s
+        group.set_timeout(timedelta(seconds=timeout_s) + _GRACE)
+    return group
 
 
-def _make(channel: Channel, device: torch.device, timeout: timedelta) -> dist.ProcessGroup:
+def _make(channel: Channel, device: torch.device, timeout_s: float) -> dist.ProcessGroup:
+    timeout = timedelta(seconds=max(timeout_s, 30.0))
+    if device.type == "cuda":  # NCCL's own wait for a missing rank can be neither timed nor aborted.
+        channel.reduce(None, any, "the first use of NCCL", timeout_s)
     if device.type in ("cpu", "cuda"):
         store = dist.PrefixStore(f"zerorng/{device.type}/{channel.token}", _torch_private.default_store())
         return _torch_private.unlisted_group(store, channel.position, channel.size, device.type, timeout)
@@ -59,7 +82,7 @@ def _make(channel: Channel, device: torch.device, timeout: timedelta) -> dist.Pr
     order: dict[str, Any] = {} if list(channel.ranks) == sorted(channel.ranks) else {"sort_ranks": False}
     group: dist.ProcessGroup = dist.new_group(
         list(channel.ranks),
-        timeout + timedelta(seconds=30),  # Later than our own deadline, which can name the late rank.
+        timeout + _GRACE,
         backend=dist.get_default_backend_for_device(device),
         use_local_synchronization=members_only,
         **order,
@@ -69,13 +92,19 @@ def _make(channel: Channel, device: torch.device, timeout: timedelta) -> dist.Pr
 
 def _abort(channel: Channel) -> None:
     """End collectives that are queued on an accelerator, behind which the program's next read would wait for ever."""
-    for kind, group in list(_groups.get(channel, {}).items()):
+    groups = _groups.get(channel, _Groups())
+    for kind, group in list(groups.by_kind.items()):
         if kind != "cpu":
-            threading.Thread(target=group.abort, name="zerorng-abort", daemon=True).start()
+            thread = threading.Thread(target=group.abort, name="zerorng-abort", daemon=True)
+            thread.start()
+            groups.aborts.append(thread)
 
 
 def _release(channel: Channel) -> None:
-    for kind, group in _groups.pop(channel).items():
+    groups = _groups.pop(channel)
+    for thread in groups.aborts:
+        thread.join(_ABORT_S)  # Or the interpreter, and CUDA with it, may shut down in the middle of one.
+    for kind, group in groups.by_kind.items():
         if channel.failed:
             # A group's destructor waits for work in flight, which a stalled peer will never finish.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
@@ -87,7 +116,11 @@ def finish(work: dist.Work, device: torch.device, channel: Channel, what: str, t
     """Wait for an asynchronous collective. On an accelerator only the current stream waits, not the host."""
     if device.type != "cpu":
         channel.check()
-        work.wait()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            channel.explain(error)
+            raise
         return
 
     def poll(seconds: float) -> bool:

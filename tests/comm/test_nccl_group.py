@@ -1,0 +1,64 @@
+"""The life of the private NCCL group, on a stand-in for it."""
+
+import time
+from datetime import timedelta
+from unittest.mock import Mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import zerorng
+from tests.ranks import on_ranks
+from tests.twins import rank
+from zerorng import _torch_private
+from zerorng.comm._channel import world_channel
+from zerorng.comm._groups import finish, private_group
+
+CUDA = torch.device("cuda", 0)
+
+
+def stand_in():
+    _torch_private.unlisted_group = Mock(return_value=Mock(spec=dist.ProcessGroup))
+    return world_channel()
+
+
+@on_ranks(2)
+def test_the_watchdog_comes_just_after_the_longest_timeout():
+    channel = stand_in()
+    for timeout_s in (100, 7200, 5):
+        group = private_group(channel, CUDA, timeout_s)
+    group.set_timeout.assert_called_with(timedelta(seconds=7230))
+    channel.close()
+    group.shutdown.assert_called_once()
+
+
+@on_ranks(2)
+def test_nccl_is_not_entered_without_every_rank():
+    channel = stand_in()
+    if rank() == 0:
+        with pytest.raises(zerorng.PeerTimeoutError, match="the first use of NCCL"):
+            private_group(channel, CUDA, 0.2)
+        _torch_private.unlisted_group.assert_not_called()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_failure_is_named_and_its_abort_ends_before_the_exit():
+    channel, aborted = stand_in(), []
+    group = private_group(channel, CUDA, 30)
+    group.abort.side_effect = lambda: aborted.append(time.sleep(0.5))
+    dist.barrier()
+
+    def wait():
+        dist.barrier()
+        if rank() == 1:
+            channel.fail("a test", ValueError())
+        raise dist.DistBackendError("The communicator was aborted.")
+
+    with pytest.raises(zerorng.PeerError, match="Rank 1 stopped"):
+        finish(Mock(wait=wait), CUDA, channel, "a chunk", 30)
+    with pytest.raises(zerorng.PeerError, match="Rank 1 stopped"):
+        private_group(channel, CUDA, 30)
+    channel.close()
+    assert aborted and not group.shutdown.called
