@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-from collections import OrderedDict
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from tests.rng.support import draw, forked, train_as
 from zerorng import rng
 from zerorng.nn import _keys, dropout
 from zerorng.rng import _frames, _hooks
+from zerorng.rng._recent import RecentKeys
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
 REFUSAL = "no recent forward pass"
@@ -24,7 +24,7 @@ REFUSAL = "no recent forward pass"
 
 @pytest.fixture(autouse=True)
 def training(unseeded, monkeypatch):
-    monkeypatch.setattr(_keys, "_forward_keys", OrderedDict())  # earlier tests had this seed, and so these keys
+    monkeypatch.setattr(_keys, "_forward_keys", RecentKeys(_keys.CAPACITY))  # earlier tests had this seed's keys
     train_as()
 
 
@@ -249,6 +249,8 @@ def test_a_region_that_is_compiled_in_one_pass_only_is_refused(reentrant, compil
 @pytest.mark.parametrize("loss", ["not preserved", "reset", "crowded out"])
 def test_a_recomputation_that_has_lost_its_state_is_refused(reentrant, loss, monkeypatch):
     monkeypatch.setattr(_frames, "CAPACITY", 8)
+    rng.reset()
+    train_as()
     preserve = loss != "not preserved"
     _, y = forward(lambda x: checkpoint(block, x, use_reentrant=reentrant, preserve_rng_state=preserve))
     if loss == "reset":

@@ -161,6 +161,7 @@ def test_one_manual_seed_inside_and_outside_a_seeded_block_is_refused(reentrant)
 @both_modes
 def test_a_frame_that_is_forgotten_is_refused(reentrant, monkeypatch):
     monkeypatch.setattr(_frames, "CAPACITY", 8)
+    rng.reset()
     train_as()
     _, y = forward(reentrant)
     for _ in range(8):

@@ -10,7 +10,6 @@ are declared to have effects, and it runs those again in a checkpoint's backward
 from __future__ import annotations
 
 import struct
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import torch
@@ -18,11 +17,12 @@ from torch import Tensor
 
 from zerorng.nn import _torch_internals
 from zerorng.rng._frames import CAPACITY
+from zerorng.rng._recent import RecentKeys
 from zerorng.rng._torch_internals import in_backward
 from zerorng.rng._tracker import tracker
 
 _WORDS = struct.Struct("<4I")
-_forward_keys: OrderedDict[bytes, None] = OrderedDict()  # the most recent ones
+_forward_keys = RecentKeys(CAPACITY)  # 64 bits of each, so a wrong key passes once in 2**51 times
 
 
 def next_key() -> Tensor:
@@ -46,12 +46,9 @@ def _draw() -> Tensor:
 
 def _check(words: Sequence[int]) -> None:
     """Remember a forward pass's key, and refuse a new one in a backward pass."""
-    key = _WORDS.pack(*words)
+    key = words[0] << 32 | words[1]
     if not in_backward():
-        _forward_keys[key] = None
-        _forward_keys.move_to_end(key)
-        if len(_forward_keys) > CAPACITY:
-            _forward_keys.popitem(last=False)
+        _forward_keys.add(key)
     elif key not in _forward_keys:
         raise RuntimeError(
             "zerorng.nn.dropout ran in a backward pass with a mask that no recent forward pass had, so the gradient "

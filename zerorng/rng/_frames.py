@@ -12,16 +12,17 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from zerorng.rng import _torch_internals
 from zerorng.rng._keys import derive
+from zerorng.rng._recent import RecentFrames
 from zerorng.rng._streams import Frame
 
-CAPACITY = 2**13  # about 6 MiB when full; a fork uses two frames, and a mask one
+CAPACITY = 2**13  # 68 bytes each; a fork uses two frames, and a mask or a re-keying one
 
 _TAG, _HASH_BITS = 0x2E9, 53
 
@@ -37,12 +38,29 @@ class _Binding(NamedTuple):
     first_node: float  # autograd nodes before this one may have met the same seed with another frame
 
 
+class _Bindings:
+    """The most recent bindings, by manual seed."""
+
+    def __init__(self) -> None:
+        self._frames = RecentFrames(CAPACITY)
+        self._made_at = np.empty((CAPACITY, 2), np.float64)
+
+    def get(self, seed: int) -> _Binding | None:
+        if (frame := self._frames.get(seed)) is None:
+            return None
+        boundaries, first_node = self._made_at[self._frames.keys.slot(seed)].tolist()
+        return _Binding(frame, int(boundaries), first_node)
+
+    def put(self, seed: int, binding: _Binding) -> None:
+        self._made_at[self._frames.put(seed, binding.frame)] = binding.boundaries, binding.first_node
+
+
 class Frames:
     """The most recent frames, by token."""
 
     def __init__(self) -> None:
-        self._by_token: OrderedDict[int, Frame] = OrderedDict()
-        self._by_manual_seed: OrderedDict[int, _Binding] = OrderedDict()
+        self._by_token = RecentFrames(CAPACITY)
+        self._by_manual_seed = _Bindings()
         self._boundaries = 0
         self._boundary_node = 0
 
@@ -56,7 +74,7 @@ class Frames:
         named = frame if frame.borrowed else (frame.moment, *frame[2:])
         digest = hashlib.sha256(repr(named).encode()).digest()
         token = _TAG << _HASH_BITS | int.from_bytes(digest[:8], "little") >> (64 - _HASH_BITS)
-        _remember(self._by_token, token, frame)
+        self._by_token.put(token, frame)
         return token
 
     def named(self) -> Frame | None:
@@ -86,11 +104,11 @@ class Frames:
             else:  # inside and outside rng.seeded, which one region may span
                 first_node = math.inf
         if bind:
-            _remember(self._by_manual_seed, field, _Binding(latest, self._boundaries, first_node))
+            self._by_manual_seed.put(field, _Binding(latest, self._boundaries, first_node))
         return latest
 
     def forget_manual_seeds(self) -> None:
-        self._by_manual_seed.clear()
+        self._by_manual_seed = _Bindings()
 
     @staticmethod
     def _recomputed(field: int, binding: _Binding | None) -> Frame | None:
@@ -108,15 +126,8 @@ class Frames:
     def check_not_forgotten(self) -> None:
         """Refuse to recompute a fork from a frame that is gone: its gradient would be wrong."""
         field = torch.initial_seed()
-        if is_token(field) and field not in self._by_token and field not in self._by_manual_seed:
+        if is_token(field) and self._by_token.get(field) is None and self._by_manual_seed.get(field) is None:
             raise RuntimeError(
                 f"A checkpointed rng.fork can't be replayed: rng.reset(), or more than {CAPACITY // 2} other forks or "
                 f"{CAPACITY} masks, came between its forward and backward passes. Run backward sooner."
             )
-
-
-def _remember(table: OrderedDict[int, Any], key: int, value: Any) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > CAPACITY:
-        table.popitem(last=False)
