@@ -219,3 +219,18 @@ def test_two_backward_passes_through_one_graph():
     rng.advance()
     x.grad = None
     assert_replayed(x, y)
+
+
+@both_modes
+def test_a_state_that_is_put_back_after_its_frame_is_forgotten_serves_only_later_passes(reentrant, monkeypatch):
+    monkeypatch.setattr(_frames, "CAPACITY", 8)
+    rng.reset()
+    train_as()
+    state = torch.get_rng_state()
+    early = forward(reentrant)
+    for _ in range(8):
+        rng.advance()
+    torch.set_rng_state(state)
+    assert_replayed(*forward(reentrant))
+    with pytest.raises(RuntimeError, match="Run backward sooner"):
+        early[1].sum().backward()

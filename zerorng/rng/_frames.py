@@ -95,7 +95,8 @@ class Frames:
         if (worker := torch.utils.data.get_worker_info()) is not None and not latest.moment.salt:
             # Every worker inherits one frame from its parent, and would repeat the others' forks.
             latest = latest._replace(moment=latest.moment._replace(salt=derive("worker", worker.seed)))
-        first_node: float = 0
+        # An earlier step may have met a forgotten token while it still named its own frame.
+        first_node: float = self._boundary_node if binding is None and is_token(field) else 0
         if binding is not None:
             if binding.boundaries != self._boundaries:
                 first_node = self._boundary_node
@@ -116,6 +117,8 @@ class Frames:
             return None
         node = _torch_internals.running_node_number()
         if node is not None and node < binding.first_node:
+            if is_token(field):
+                raise _forgotten()
             raise RuntimeError(
                 f"A checkpointed rng.fork can't be replayed: torch.manual_seed({field}) was called before its forward "
                 "pass, and again before its backward pass, in another step, micro-batch or rng.seeded block. Run "
@@ -127,7 +130,11 @@ class Frames:
         """Refuse to recompute a fork from a frame that is gone: its gradient would be wrong."""
         field = torch.initial_seed()
         if is_token(field) and self._by_token.get(field) is None and self._by_manual_seed.get(field) is None:
-            raise RuntimeError(
-                f"A checkpointed rng.fork can't be replayed: rng.reset(), or more than {CAPACITY // 2} other forks or "
-                f"{CAPACITY} masks, came between its forward and backward passes. Run backward sooner."
-            )
+            raise _forgotten()
+
+
+def _forgotten() -> RuntimeError:
+    return RuntimeError(
+        f"A checkpointed rng.fork can't be replayed: rng.reset(), or more than {CAPACITY // 2} other forks or "
+        f"{CAPACITY} masks, steps and micro-batches, came between its forward and backward passes. Run backward sooner."
+    )
