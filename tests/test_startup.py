@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -58,6 +59,29 @@ def test_bad_arguments_raise_on_every_rank():
         with pytest.raises(ValueError, match=message):
             zerorng.init(**arguments)
     assert zerorng.init(1).dp_size == 3
+
+
+@on_ranks(1, 2)
+def test_a_second_init_warns_replicas_of_one_step_with_equal_masks():
+    zerorng.init(1)
+    model = torch.nn.Linear(64, 64)
+    optimizer = zerorng.optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        mask = torch.nn.functional.dropout(torch.ones(64), 0.5)
+        model(mask).sum().backward()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            optimizer.step()
+        optimizer.zero_grad()
+        warned = any("This step drew from the `init` stream" in str(warning.message) for warning in caught)
+        return warned, len({tuple(other) for other in gathered(mask.tolist())})
+
+    size = dist.get_world_size()
+    assert step() == (False, size)
+    zerorng.init(1)
+    assert step() == (size > 1 and rank() == 0, 1)
+    assert step() == (False, size)
 
 
 def test_importing_has_no_side_effects():

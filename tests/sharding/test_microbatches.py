@@ -3,7 +3,9 @@ import logging
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import zerorng
 from tests.ranks import on_ranks, run_ranks
@@ -146,3 +148,16 @@ def test_an_order_of_addition_that_depends_on_the_replicas_is_reported():
                 loss_of(model, index).backward()
         optimizer.zero_grad()
         assert len(records) == (calls == 2 and rank() == 0)
+
+
+@pytest.mark.parametrize("initialized", [False, True])
+@on_ranks(2)
+def test_optimizers_of_different_tensor_parallel_sizes_need_init(initialized):
+    mesh = zerorng.init(0, tensor_parallel=2).mesh["tp"] if initialized else dist.init_device_mesh("cpu", (2,))
+    split = nn.Parameter(distribute_tensor(torch.ones(4), mesh, [Shard(0)]))
+    optimizers = [zerorng.optim.SGD([p], lr=0.1) for p in (split, nn.Parameter(torch.ones(4)))]
+    if not initialized:
+        with pytest.raises(RuntimeError, match=r"unclear which ranks are replicas.*init\(tensor_parallel="):
+            list(zerorng.microbatches(2))
+        optimizers[1].close()
+    assert list(zerorng.microbatches(2)) == [0, 1]  # the two ranks are one replica
