@@ -4,6 +4,7 @@ from zerorng._ops.backend import describe, native_available
 from zerorng._ops.coefficients import adam_coefficients, sgd_coefficients
 from zerorng._ops.kernels import Sums, Update, ordered_sum, pack, sum_squares, unpack, update
 from zerorng._ops.links import IN_FLIGHT, LINE_BYTES, BrokenLinkError, Link, links_available, ring_bytes
+from zerorng._ops.memory import lasting_zeros
 from zerorng._ops.squares import BLOCK_NUMEL, Squares, add_totals, root
 from zerorng._ops.tables import TensorTable, UpdateTables
 
@@ -21,6 +22,7 @@ __all__ = [
     "adam_coefficients",
     "add_totals",
     "describe",
+    "lasting_zeros",
     "links_available",
     "native_available",
     "ordered_sum",

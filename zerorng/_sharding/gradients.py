@@ -44,17 +44,14 @@ class Gradients:
         self._pieces = np.array(rows, dtype=np.int64).reshape(-1, 5)
         self.squares.row_of = np.array([member.role == SPLIT for member in self._members], dtype=np.int64)
 
-    @torch.inference_mode(False)
     def allocate(self, needed: Flags) -> None:
-        """Give slices to parameters that lack one, in one block a dtype, so that they don't pin the heap."""
+        """Give slices to parameters that lack one."""
         new = where(needed & ~self._allocated)
         for dtype in {self._members[index].sum_dtype for index in new}:
             indices = [index for index in new if self._members[index].sum_dtype == dtype]
-            numels = self._pieces[indices, 2].tolist()
-            rooms = [-(-numel // 16) * 16 for numel in numels]
-            block = torch.empty(sum(rooms), dtype=dtype, device=self._device)
-            for index, numel, room in zip(indices, numels, block.split(rooms), strict=True):
-                self.slices.put(index, room[:numel], self._members[index].start)
+            made = _ops.lasting_zeros(self._pieces[indices, 2].tolist(), dtype, self._device)
+            for index, tensor in zip(indices, made, strict=True):
+                self.slices.put(index, tensor, self._members[index].start)
         self._allocated |= needed
 
     def slice(self, index: int) -> torch.Tensor:

@@ -76,6 +76,14 @@ class Weights:
             self.set_master(index, master)
         return master
 
+    def make_masters(self, indices: list[int]) -> None:
+        """As `master` for each, but in one allocation."""
+        lacking = [index for index in indices if self.masters.tensors[index] is None]
+        slices = [self.own_slice(index) for index in lacking]
+        made = _ops.lasting_zeros([len(own) for own in slices], torch.float32, self.params.device)
+        for index, own, master in zip(lacking, slices, made, strict=True):
+            self.set_master(index, master.copy_(own))
+
     def reconciled_master(self, index: int) -> torch.Tensor:
         """The master, after taking in what was written to the parameter. The fused kernels do this themselves."""
         master, own = self.master(index), self.own_slice(index)

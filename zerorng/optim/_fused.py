@@ -89,7 +89,7 @@ class Fused:
         """Count a step. Returns the update, not yet applied, and the parameters that the kernel can't take."""
         rule, members = self._rule, self._members
         names = [rule.moments(group) if rule.covers(group) else None for group in groups]
-        taken, rest = [], []
+        taken, rest, lacking = [], [], []
         for index in indices:
             member = members[index]
             moments = names[member.group]
@@ -97,10 +97,11 @@ class Fused:
                 rest.append(index)
                 continue
             taken.append(index)
-            if member.needs_master:
-                self._weights.master(index)
-            if moments:
-                self._bind(index, state.setdefault(member.param, {}), moments)
+            if moments and not self._bind(index, state.setdefault(member.param, {}), moments):
+                lacking.append(index)
+        self._weights.make_masters([index for index in taken if members[index].needs_master])
+        if lacking:
+            self._make_moments(lacking, names, state)
 
         self._steps[taken] += 1
         keys = list(zip([members[index].group for index in taken], self._steps[taken].tolist(), strict=True))
@@ -110,24 +111,43 @@ class Fused:
         row_of[taken] = [rows[key] for key in keys]
         return _ops.Update(rule.kernel, self._tables, coefficients, row_of, divisor, clip), rest
 
-    def _bind(self, index: int, own: dict[str, Any], names: tuple[str, ...]) -> None:
-        """Point the tables at a parameter's state, making what it lacks."""
+    def _bind(self, index: int, own: dict[str, Any], names: tuple[str, ...]) -> bool:
+        """Point the tables at a parameter's state, and say whether it has all its moments."""
         if not self._rule.counts_steps:
             self._steps[index] = own.get(names[0]) is not None
         elif own.get("step") is not self._step_views[index]:
             self._steps[index] = float(own.get("step", 0))
             own["step"] = self._step_views[index]
+        is_complete = True
         for name, table in zip(names, self._moments, strict=False):
             tensor = own.get(name)
-            if tensor is None or tensor is not table.tensors[index]:
+            if tensor is None:
+                is_complete = False
+            elif tensor is not table.tensors[index]:
                 member = self._members[index]
-                shape = tuple(member.shape) if self._whole else (member.stop - member.start,)
-                if tensor is None:
-                    tensor = torch.zeros(shape, dtype=torch.float32, device=member.device)
-                elif tensor.shape != shape:
+                if tensor.shape != self._shape(member):
                     raise ValueError(
                         f"state[{name!r}] of {member.name} has shape {tuple(tensor.shape)}, but this rank holds a "
-                        f"slice of shape {shape}. To set whole tensors, use load_state_dict()."
+                        f"slice of shape {self._shape(member)}. To set whole tensors, use load_state_dict()."
                     )
                 table.put(index, tensor.to(member.device, torch.float32).contiguous(), member.start)
                 own[name] = table.tensors[index]
+        return is_complete
+
+    def _make_moments(self, indices: list[int], names_by_group: list[Any], state: State) -> None:
+        """Give these parameters the moments that they lack."""
+        wanted = [
+            (index, member, name, table)
+            for index in indices
+            for member in [self._members[index]]
+            for name, table in zip(names_by_group[member.group], self._moments, strict=False)
+            if state[member.param].get(name) is None
+        ]
+        numels = [member.stop - member.start for _, member, _, _ in wanted]
+        made = _ops.lasting_zeros(numels, torch.float32, self._weights.params.device)
+        for (index, member, name, table), zeros in zip(wanted, made, strict=True):
+            state[member.param][name] = moment = zeros.view(self._shape(member))
+            table.put(index, moment, member.start)
+
+    def _shape(self, member: Member) -> tuple[int, ...]:
+        return tuple(member.shape) if self._whole else (member.stop - member.start,)

@@ -1,0 +1,33 @@
+"""Memory for what lives as long as an optimizer: gradient slices, masters and moments."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+
+import torch
+
+_HUGE_PAGE_BYTES = 2**21
+_LINE_BYTES = 64
+
+
+@torch.inference_mode(False)
+def lasting_zeros(numels: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+    """Flat tensors of zeros, each with a storage of its own.
+
+    On the CPU they share one mapping, which goes when the last of them does. On the heap they would pin the holes that
+    activations leave between them. Huge pages also spare the kernels, which stream through them, most TLB misses.
+    """
+    rooms = [-(-numel * dtype.itemsize // _LINE_BYTES) * _LINE_BYTES for numel in numels]
+    if device.type != "cpu" or sum(rooms) < _HUGE_PAGE_BYTES:
+        return [torch.zeros(numel, dtype=dtype, device=device) for numel in numels]
+    memory = mmap.mmap(-1, sum(rooms), flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    tensors, offset = [], 0
+    for numel, room in zip(numels, rooms, strict=True):
+        empty = torch.zeros(0, dtype=dtype, device=device)
+        tensors.append(torch.frombuffer(memory, dtype=dtype, count=numel, offset=offset) if numel else empty)
+        offset += room
+    return tensors
