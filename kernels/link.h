@@ -32,14 +32,17 @@ struct Lane {
     std::vector<Part> parts;
     int64_t start = 0, width = 0;  // `start` is the sum of the widths before it.
 
+    void pack_for_peer(Span to) const {
+        for (const Part& part : parts) Writer(to.from(part.offset), part.numel).copy(0, part.tensor, part.numel);
+    }
+
     void pack(Span to) const {
         const auto copy = active_kernels().copy;
         for (const Part& part : parts) copy(to.from(part.offset), part.tensor, part.numel);
     }
 
     void unpack(Span from) const {
-        const auto copy = active_kernels().copy;
-        for (const Part& part : parts) copy(part.tensor, from.from(part.offset), part.numel);
+        for (const Part& part : parts) Writer(part.tensor, part.numel).copy(0, from.from(part.offset), part.numel);
     }
 };
 
@@ -62,13 +65,13 @@ struct Chunk {
 
     // Updates this rank's lane. If `to` is given, each stretch is copied there while it is in the L1 cache.
     void update(Span to, int threads) const {
-        constexpr int64_t kStretchNumel = 16 * kBlockNumel;
-        const auto copy = active_kernels().copy;
         changes.run(threads, [&](const Changed& job, int64_t from, int64_t numel, RowSum&) {
-            for (const int64_t end = from + numel; from < end; from += kStretchNumel) {
-                const int64_t count = std::min(kStretchNumel, end - from);
-                job.change.apply(from, count);
-                if (to) copy(to.from(job.part.offset + from), job.part.tensor.from(from), count);
+            if (!to) return job.change.apply(from, numel);
+            Writer writer(to.from(job.part.offset + from), numel);
+            for (int64_t done = 0; done < numel; done += kStretchNumel) {
+                const int64_t count = std::min(kStretchNumel, numel - done);
+                job.change.apply(from + done, count);
+                writer.copy(done, job.part.tensor.from(from + done), count);
             }
         });
     }

@@ -70,7 +70,7 @@ class RingLink : public Link {
             chunk.update(lane_in_slot(chunk, position, position), threads);
         } else {
             for (int peer = 0; peer < size; ++peer) {
-                if (peer != position) chunk.lanes[peer].pack(lane_in_slot(chunk, peer, position));
+                if (peer != position) chunk.lanes[peer].pack_for_peer(lane_in_slot(chunk, peer, position));
             }
         }
         published[position].publish(chunk.number);

@@ -3,6 +3,7 @@
 
 #include "arguments.h"
 #include "runtime.h"
+#include "streaming.h"
 
 namespace zerorng {
 
@@ -100,18 +101,22 @@ struct SumTarget {
 inline void add_in_order(const Work<Sum>& work, const std::vector<Span>& rows, int threads) {
     const auto kernel = active_kernels().ordered_sum;
     work.run(threads, [&](const Sum& job, int64_t from, int64_t numel, RowSum& sum) {
-        constexpr int kBatch = 16;  // Rows go a batch at a time, so that no thread allocates.
-        Span batch[kBatch];
-        auto next = rows.begin();
-        for (bool fresh = job.fresh, last = false; !last; fresh = false) {
-            int count = 0;
-            for (; next < rows.end() && count < kBatch; ++next) {
-                const Span row = *next ? next->from(job.offset) : job.own;
-                if (row) batch[count++] = row.from(from);
+        const auto add = [&](Span to, int64_t done, int64_t count) {
+            constexpr int kBatch = 16;  // Rows go a batch at a time, so that no thread allocates.
+            Span batch[kBatch];
+            auto next = rows.begin();
+            for (bool fresh = job.fresh, last = false; !last; fresh = false) {
+                int size = 0;
+                for (; next < rows.end() && size < kBatch; ++next) {
+                    const Span row = *next ? next->from(job.offset) : job.own;
+                    if (row) batch[size++] = row.from(from + done);
+                }
+                last = next == rows.end();
+                kernel(to, fresh, batch, size, count, last ? sum.turn_to(job.square_row) : nullptr);
             }
-            last = next == rows.end();
-            kernel(job.shard.from(from), fresh, batch, count, numel, last ? sum.turn_to(job.square_row) : nullptr);
-        }
+        };
+        if (!job.fresh) return add(job.shard.from(from), 0, numel);
+        Writer(job.shard.from(from), numel).fill(0, numel, add);
     });
 }
 
