@@ -27,7 +27,10 @@ def main(arguments: list[str] | None = None) -> int:
     is_standard = not (args.small or args.contenders or shape)
     images = args.images or (Path("docs/images") if is_standard else output)
     settings = Settings(images, args.rounds, args.steps, args.contenders, args.small, shape)
-    print(f"{machine()}.\n\nTimes are medians, with quartiles in brackets. Each rank has one thread.\n")
+    print(
+        f"{machine()}.\n\nEach rank has one thread. Times are medians, with quartiles in brackets. Ratios and "
+        "overheads are medians over the rounds, with 95% intervals.\n"
+    )
     is_sound = True
     for name in SUITES if "all" in args.suites else args.suites:
         start, report = time.monotonic(), Report(name)

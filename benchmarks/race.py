@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import random
 import statistics
 import sys
 import tempfile
@@ -32,6 +33,11 @@ class Result:
     def step_ms(self) -> list[float]:
         """Every timed step, as rank 0 saw it."""
         return [1000 * seconds for turns in self.turns[1:] for seconds in turns[0].seconds]
+
+    @property
+    def round_ms(self) -> list[float]:
+        """The median step of each timed round."""
+        return [1000 * statistics.median(turns[0].seconds) for turns in self.turns[1:]]
 
     @property
     def median_ms(self) -> float:
@@ -66,8 +72,8 @@ class Result:
 
 
 @contextlib.contextmanager
-def forked(entry: Entry) -> Iterator[list[Connection]]:
-    """Ranks on this host, joined over loopback."""
+def forked(entry: Entry, **variables: str) -> Iterator[list[Connection]]:
+    """Ranks on this host, joined over loopback, with these environment variables."""
     context = multiprocessing.get_context("forkserver")
     with contextlib.ExitStack() as stack:
         folder, connections = stack.enter_context(tempfile.TemporaryDirectory()), []
@@ -75,7 +81,7 @@ def forked(entry: Entry) -> Iterator[list[Connection]]:
             ours, theirs = context.Pipe()
             environment = {"RANK": str(rank), "WORLD_SIZE": str(entry.ranks)}
             environment |= {f"LOCAL_{name}": value for name, value in environment.items()}
-            environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} | variables
             process = context.Process(target=serve, args=(theirs, f"file://{folder}/store", environment))
             process.start()
             theirs.close()
@@ -87,7 +93,7 @@ def forked(entry: Entry) -> Iterator[list[Connection]]:
 
 
 def race(entries: list[Entry], rounds: int, steps: int, launch: Launcher = forked) -> list[Result]:
-    """Warm every entry up, then give each `rounds` turns of `steps` steps. Each round starts one entry later."""
+    """Warm every entry up, then give each `rounds` turns of `steps` steps. Each round has an order of its own."""
     results = [Result(entry, []) for entry in entries]
     with contextlib.ExitStack() as stack:
         jobs = []
@@ -98,10 +104,9 @@ def race(entries: list[Entry], rounds: int, steps: int, launch: Launcher = forke
                 connection.send(result.entry)
             _take_turn(result, connections, WARM_UP_STEPS)
             jobs.append((result, connections))
-        for _ in range(rounds):
-            for result, connections in jobs:
+        for number in range(rounds):
+            for result, connections in random.Random(number).sample(jobs, len(jobs)):
                 _take_turn(result, connections, steps)
-            jobs = jobs[1:] + jobs[:1]
     return results
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from benchmarks import plots
+from benchmarks import paired, plots
 from benchmarks.rank import Entry
 from benchmarks.report import Report, spread
 from benchmarks.settings import Settings
@@ -13,17 +13,17 @@ from zerorng.comm._limits import default_chunk_bytes
 
 
 def chunks(settings: Settings, report: Report) -> None:
-    """A sweep of max_chunk_bytes, on both transports."""
+    """A sweep of max_chunk_bytes, on each transport."""
     workload, default = settings.workload(), default_chunk_bytes(torch.device("cpu"))
     sizes = sorted({default, *(2**power for power in ((14,) if settings.small else (18, 20, 21, 22, 23, 24, 26)))})
     results = {}
     for name in TRANSPORTS:
         entries = [Entry("zerorng", workload, options={"transport": name, "max_chunk_bytes": size}) for size in sizes]
-        results[name] = swept = settings.race(entries, report, rounds=5, steps=2)
+        results[name] = swept = settings.race(entries, report, rounds=16, steps=1)
         fastest = min(swept, key=lambda result: result.median_ms)
-        ratio = swept[sizes.index(default)].median_ms / fastest.median_ms
+        ratio = paired.ratio(swept[sizes.index(default)], fastest)
         measured = f"{ratio:.2f} of the step at {_mib(fastest.entry.options['max_chunk_bytes'])}"
-        report.target(f"the default is within 5% of the fastest, with {name}", measured, ratio <= 1.05)
+        report.target(f"the default is within 5% of the fastest, with {name}", measured, ratio.value <= 1.05)
     report.say(f"{workload.describe()}; two ranks. Shared memory never uses chunks above 512 KiB a rank.")
     report.table(
         ["`max_chunk_bytes`", *(f"{name}, {unit}" for name in TRANSPORTS for unit in ("ms", "peak bytes a parameter"))],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from benchmarks import plots
+from benchmarks import paired, plots
 from benchmarks.contenders import CONTENDERS, PEERS
 from benchmarks.race import Result
 from benchmarks.rank import Entry
@@ -18,7 +18,7 @@ Results = dict[str, Result]
 
 def step(settings: Settings, report: Report) -> None:
     """The main table: a GPT of 33.6M parameters on two ranks."""
-    results = _compare(settings, report, settings.workload(), rounds=8, steps=3)
+    results = _compare(settings, report, settings.workload(), rounds=60, steps=1)
     _main_targets(results, report)
     if results:
         plots.bars(list(results.values()), settings.images / "step.png")
@@ -39,7 +39,7 @@ def gpu(settings: Settings, report: Report) -> None:
 
 def bf16(settings: Settings, report: Report) -> None:
     """With bf16 parameters."""
-    results = _compare(settings, report, settings.workload(dtype="bfloat16"), rounds=4, steps=2)
+    results = _compare(settings, report, settings.workload(dtype="bfloat16"), rounds=20, steps=1)
     report.say("zerorng and DeepSpeed keep FP32 masters and moments. The others update in bf16, which is less work.")
     ahead(results, "zerorng", PEERS, "every peer", report)
 
@@ -47,7 +47,7 @@ def bf16(settings: Settings, report: Report) -> None:
 def accumulate(settings: Settings, report: Report) -> None:
     """With 4 micro-batches a rank."""
     names = (*EVERYONE, "zerorng-no-sync")
-    results = _compare(settings, report, settings.workload(microbatches=4), rounds=5, steps=1, names=names)
+    results = _compare(settings, report, settings.workload(microbatches=4), rounds=20, steps=1, names=names)
     report.say("Peers use `no_sync`, except DeepSpeed, whose ZeRO-2 refuses it. Plain zerorng uses `microbatches`.")
     for ours in names[-2:]:
         ahead(results, ours, PEERS, "every peer", report)
@@ -56,18 +56,18 @@ def accumulate(settings: Settings, report: Report) -> None:
 def tiny(settings: Settings, report: Report) -> None:
     """With 2,000 tiny tensors, where Python's cost per parameter rules."""
     workload = settings.workload(tiny_tensors=40 if settings.small else 2000, tokens=8)
-    ahead(_compare(settings, report, workload, rounds=5, steps=2), "zerorng", PEERS, "every peer", report)
+    ahead(_compare(settings, report, workload, rounds=30, steps=2), "zerorng", PEERS, "every peer", report)
 
 
 def heavy(settings: Settings, report: Report) -> None:
     """With 1,024 tokens a rank, where compute rules."""
-    _compare(settings, report, settings.workload(tokens=1024), rounds=4, steps=1)
+    _compare(settings, report, settings.workload(tokens=1024), rounds=8, steps=1)
 
 
 def single(settings: Settings, report: Report) -> None:
     """One rank, against torch's fused AdamW with clipping."""
     names = ("alone", "fused", "zerorng")
-    results = _compare(settings, report, settings.workload(), rounds=8, steps=2, names=names, ranks=1)
+    results = _compare(settings, report, settings.workload(), rounds=60, steps=1, names=names, ranks=1)
     ahead(results, "zerorng", ("fused",), CONTENDERS["fused"].label, report)
 
 
@@ -75,10 +75,10 @@ def ahead(results: Results, ours: str, rivals: tuple[str, ...], whom: str, repor
     """The target that `ours` beats the fastest of those `rivals` that ran."""
     present = [name for name in rivals if name in results]
     if ours in results and present:
-        best = min(present, key=lambda name: results[name].median_ms)
-        ratio = results[ours].median_ms / results[best].median_ms
-        measured = f"{ratio:.2f} of the step of {CONTENDERS[best].label}{_absent(results, rivals)}"
-        report.target(f"{CONTENDERS[ours].label} is ahead of {whom}{where}", measured, ratio <= 1)
+        ratios = {name: paired.ratio(results[ours], results[name]) for name in present}
+        best = max(present, key=lambda name: ratios[name].value)
+        measured = f"{ratios[best]:.2f} of the step of {CONTENDERS[best].label}{_absent(results, rivals)}"
+        report.target(f"{CONTENDERS[ours].label} is ahead of {whom}{where}", measured, ratios[best].value <= 1)
 
 
 def table(results: Results, report: Report, **more_columns: dict[str, str]) -> None:
@@ -95,8 +95,8 @@ def table(results: Results, report: Report, **more_columns: dict[str, str]) -> N
         [
             CONTENDERS[name].label,
             spread(result),
-            f"{result.median_ms - alone.median_ms:,.0f}" if alone and result is not alone else "",
-            f"{result.median_ms / ours.median_ms:.2f}" if ours else "",
+            f"{paired.overhead_ms(result, alone):,.0f}" if alone and result is not alone else "",
+            f"{paired.ratio(result, ours):.2f}" if ours and result is not ours else "",
             f"{result.peak_bytes / 2**20:,.0f}",
             f"{result.peak_per_parameter:.1f}",
             *(column[name] for column in more_columns.values()),
@@ -129,17 +129,19 @@ def _compare(
 def _main_targets(results: Results, report: Report) -> None:
     if (ours := results.get("zerorng")) is None:
         return
-    peers = [results[name].median_ms for name in PEERS if name in results]
+    peers = [results[name] for name in PEERS if name in results]
     if peers and "alone" in results:
-        overhead, best = (ms - results["alone"].median_ms for ms in (ours.median_ms, min(peers)))
-        measured = f"{overhead:,.0f} ms against {best:,.0f} ms" + (f", or {overhead / best:.2f}" if best > 0 else "")
-        for words, share in (("half", 0.5), ("a quarter", 0.25)):
+        share = paired.overhead_share(ours, peers, results["alone"])
+        for words, most in (("half", 0.5), ("a quarter", 0.25)):
             wanted = f"overhead at most {words} of the best peer's"
-            report.target(wanted, measured + _absent(results, PEERS), overhead <= share * best)
+            report.target(wanted, f"{share:.2f}{_absent(results, PEERS)}", share.value <= most)
     for name in ("deepspeed", "fsdp2"):
         if name in results:
-            ratio = results[name].median_ms / ours.median_ms
-            report.target(f"at least twice as fast as {CONTENDERS[name].label}", f"{ratio:.2f} times", ratio >= 2)
+            ratio = paired.ratio(results[name], ours)
+            measured = f"{ratio:.2f} times"
+            if "alone" in results:
+                measured += f"; forward and backward alone are {paired.ratio(results[name], results['alone']):.2f}"
+            report.target(f"at least twice as fast as {CONTENDERS[name].label}", measured, ratio.value >= 2)
     report.target("at most 14 bytes a parameter", f"{ours.peak_per_parameter:.1f}", ours.peak_per_parameter <= 14)
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import os
 
+from benchmarks import paired
 from benchmarks.rank import Entry
 from benchmarks.report import Report, spread
 from benchmarks.settings import Settings
 
-TRANSPORTS = ("shared_memory", "process_group")
+TRANSPORTS = ("shared_memory", "sockets", "process_group")
 _LINEAR = 1.1  # The cost a parameter may rise by this factor, for noise.
 
 
 def scale(settings: Settings, report: Report) -> None:
-    """Up to ten times the parameters; 2, 4 and 8 ranks, over shared memory and over gloo."""
+    """Up to ten times the parameters; 2, 4 and 8 ranks, over each transport."""
     _parameters(settings, report)
     _ranks(settings, report)
 
@@ -26,7 +27,7 @@ def _parameters(settings: Settings, report: Report) -> None:
         dataclasses.replace(base, layers=base.layers * factor, vocabulary=base.vocabulary * factor)
         for factor in ((1, 10) if settings.small else (1, 3, 10))
     ]
-    results = settings.race([Entry("zerorng", workload) for workload in workloads], report, rounds=3, steps=1)
+    results = settings.race([Entry("zerorng", workload) for workload in workloads], report, rounds=5, steps=1)
     costs = [1e6 * result.median_ms / result.parameters for result in results]
     report.say(f"{base.describe()}, then with more layers and words; two ranks.")
     report.table(
@@ -46,14 +47,21 @@ def _ranks(settings: Settings, report: Report) -> None:
     rows, excess = [], 0.0
     for ranks in (3,) if settings.small else (2, 4, 8):
         entries = [Entry("zerorng", settings.workload(), ranks, options={"transport": name}) for name in TRANSPORTS]
-        shared, gloo = settings.race(entries, report, rounds=4, steps=1)
+        shared, sockets, gloo = settings.race(entries, report, rounds=8, steps=1)
         state = max(turn.state_bytes or 0 for turn in shared.turns[-1]) / shared.parameters
         excess = max(excess, state * ranks / 8)  # AdamW has two FP32 moments.
-        rows.append([ranks, f"{state:.3f}", f"{shared.peak_per_parameter:.1f}", spread(shared), spread(gloo)])
+        rows.append([ranks, f"{state:.3f}", f"{shared.peak_per_parameter:.1f}", *map(spread, (shared, sockets, gloo))])
         if ranks > (cores := len(os.sched_getaffinity(0))):
-            ratio = shared.median_ms / gloo.median_ms
+            ratio = paired.ratio(shared, gloo)
             wanted = f"shared memory is no slower than gloo, with {ranks} ranks on {cores} cores"
-            report.target(wanted, f"{ratio:.2f} of gloo's step", ratio <= 1)
-    header = ["ranks", "state bytes a parameter", "peak bytes a parameter", "shared memory, ms", "gloo, ms"]
+            report.target(wanted, f"{ratio:.2f} of gloo's step", ratio.value <= 1)
+    header = [
+        "ranks",
+        "state bytes a parameter",
+        "peak bytes a parameter",
+        "shared memory, ms",
+        "sockets, ms",
+        "gloo, ms",
+    ]
     report.table(header, rows)
     report.target("state falls as 1/W, to within 1%", f"at most {excess:.4f} times 8/W bytes", excess <= 1.01)
