@@ -82,6 +82,13 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else contextlib.nullcontext()
 
 
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether the CPU's allocator gave this tensor all of its storage, and no other tensor shares it."""
+    storage = tensor.untyped_storage()
+    is_whole = tensor.is_cpu and storage.resizable() and storage.nbytes() == tensor.nbytes
+    return is_whole and torch._C._storage_Use_Count(storage._cdata) == 2  # The second user is `storage`.
+
+
 def is_dtensor(tensor: object) -> bool:
     """`isinstance(tensor, DTensor)`, without paying for the import in programs that have none."""
     module = sys.modules.get("torch.distributed.tensor")

@@ -39,7 +39,11 @@ def gpu(settings: Settings, report: Report) -> None:
 
 def bf16(settings: Settings, report: Report) -> None:
     """With bf16 parameters."""
-    results = _compare(settings, report, settings.workload(dtype="bfloat16"), rounds=20, steps=1)
+    shape = {}
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        report.say("This processor multiplies bf16 matrices up to 50 times slower than FP32 ones, so the batch is cut.")
+        shape = {"tokens": 4}
+    results = _compare(settings, report, settings.workload(dtype="bfloat16", **shape), rounds=20, steps=1)
     report.say("zerorng and DeepSpeed keep FP32 masters and moments. The others update in bf16, which is less work.")
     ahead(results, "zerorng", PEERS, "every peer", report)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tests.ranks  # noqa: F401  Its fork server has imported torch, and serves the benchmark's ranks too.
-from benchmarks import network
+from benchmarks import network, paired
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import Result, race
@@ -69,7 +69,7 @@ def test_contenders_train_alike(tmp_path, suite, contenders):
     assert "steps agree to" in text
 
 
-@pytest.mark.parametrize("suite, results", [("scale", 4), ("soak", 2), ("chunks", 4), ("plan", 4)])
+@pytest.mark.parametrize("suite, results", [("scale", 5), ("soak", 3), ("chunks", 6), ("plan", 4)])
 def test_zerorngs_own_suites_judge_their_targets(tmp_path, suite, results):
     record, text = run(tmp_path, suite)
     assert len(record["results"]) == results
@@ -92,6 +92,19 @@ def test_targets_are_judged_against_the_best_peer():
     assert [row["met"] for row in report.targets] == [True, False, True, False, True]
 
 
+def test_a_drifting_machine_cancels_out_of_ratios_and_overheads():
+    def over_rounds(times):
+        return Result(Entry("ddp", Workload()), [made_up("ddp", ms).turns[0] for ms in [1, *times]])
+
+    drift = [100, 900, 300, 700, 500]
+    alone, peer = over_rounds(drift), over_rounds([ms + 80 for ms in drift])
+    ours = over_rounds([ms + more for ms, more in zip(drift, [10, 20, 30, 20, 500], strict=True)])
+    assert f"{paired.overhead_ms(ours, alone):.0f}" == "20 (10 to 500)"
+    assert paired.overhead_share(ours, [over_rounds([2000] * 5), peer], alone).value == pytest.approx(0.25)
+    assert f"{paired.ratio(over_rounds([2 * ms for ms in drift]), alone):.1f}" == "2.0 (2.0 to 2.0)"
+    assert paired.overhead_share(ours, [alone], alone).value == float("inf")
+
+
 @pytest.mark.parametrize("last", [1.001, float("nan")])
 def test_losses_that_differ_void_a_comparison(last):
     report = Report("made up")
@@ -110,7 +123,7 @@ def test_torchrun_starts_two_nodes_across_the_delay_line():
     entry = Entry("zerorng", Workload(1, 32, 64, 8))
     with network.two_hosts(delay_ms=25) as pair:
         (result,) = race([entry], 1, 1, lambda entry: hosts._torchrun(pair, entry))
-    assert result.turns[0][0].transport == "process_group"
+    assert result.turns[0][0].transport == "sockets"
     assert result.wire_bytes(network.HEADER_BYTES) >= 4 * result.parameters
     assert result.median_ms >= 50  # No step can beat one round trip.
     left = subprocess.run(["ip", "netns", "list"], capture_output=True, text=True, check=True).stdout

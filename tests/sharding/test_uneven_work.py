@@ -82,6 +82,35 @@ def test_no_sync_sends_once(inside):
         assert twins.optimizer.last_step.gradient_bytes_sent == once
 
 
+@on_ranks(1, 2)
+def test_no_sync_adds_in_place_only_to_a_gradient_that_nothing_else_can_reach():
+    reused, given, makes = torch.zeros(300), torch.full((300,), 3.0), []
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, fresh, shared):
+            return fresh.sum() + shared.sum()
+
+        @staticmethod
+        def backward(ctx, scale):
+            made = scale.expand(300).clone()
+            makes.append(made.data_ptr())
+            return made, reused.fill_(scale).view(-1)
+
+    params = fresh, shared, direct = [torch.nn.Parameter(torch.zeros(300)) for _ in range(3)]
+    optimizer = zerorng.optim.SGD(params, lr=1.0)
+    for step in (1, 2):  # The second time, gradients arrive by way of placeholders.
+        with optimizer.no_sync():
+            for scale in (1.0, 2.0, 4.0):
+                (scale * Scale.apply(fresh, shared)).backward()
+                direct.backward(given)
+        assert step == 2 or optimizer._core.store.held.tensors[0].data_ptr() == makes[0]
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        assert [param.unique().tolist() for param in params] == [[-7.0 * step], [-7.0 * step], [-9.0 * step]]
+        assert (reused.unique().tolist(), given.unique().tolist()) == ([4.0], [3.0])
+
+
 @on_ranks(2)
 def test_no_sync_adds_16_bit_gradients_in_fp32():
     weight = nn.Parameter(torch.zeros(300, dtype=torch.bfloat16))

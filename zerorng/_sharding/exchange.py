@@ -89,7 +89,7 @@ class Exchange:
                 and current.take_at_once(store, index, gradient)
             )
 
-    def gradient_arrived(self, store: Store, index: int, gradient: torch.Tensor) -> None:
+    def gradient_arrived(self, store: Store, index: int, gradient: torch.Tensor, was_field: bool) -> None:
         """Called from autograd's hook."""
         with self._lock:
             if (backward_id := _torch_private.backward_id()) not in self._backward_ids:
@@ -101,7 +101,7 @@ class Exchange:
                     warn(_RAN_AHEAD, speaker=True)
                 self._round = self._await_round(self._expected(store), self.position)
             if store.retired is None:
-                store.hold(index, gradient)
+                store.hold(index, gradient, was_field)
                 self._held_at = self.position
                 if self._round is not None and store.syncing:
                     self._round.arrive(store, index)

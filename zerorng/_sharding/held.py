@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from zerorng._sharding.members import PARTIAL, Member, as_real
+from zerorng._torch_private import owns_its_memory
 from zerorng.comm._bounded import Collectives
 
 
@@ -19,8 +20,11 @@ class Held:
         self.tensors: dict[int, torch.Tensor] = {}
         self._ours: set[int] = set()  # The others may be autograd's or the program's, and are never written to.
 
-    def add(self, index: int, gradient: torch.Tensor, *, for_long: bool) -> None:
-        """Take a gradient. One that outlasts its backward pass is copied, since its maker may reuse the memory."""
+    def add(self, index: int, gradient: torch.Tensor, *, for_long: bool, was_field: bool) -> None:
+        """Take a gradient. One that outlasts its backward pass is copied if its maker may reuse the memory.
+
+        If it `was_field`, autograd had put it in `p.grad`, where plain torch would add to it in place.
+        """
         member = self._members[index]
         if (
             type(gradient) is not torch.Tensor
@@ -35,6 +39,9 @@ class Held:
         earlier = self.tensors.get(index)
         if earlier is None and not for_long:
             self.tensors[index] = gradient
+        elif earlier is None and was_field and gradient.dtype is member.sum_dtype and owns_its_memory(gradient):
+            self.tensors[index] = gradient
+            self._ours.add(index)
         elif earlier is not None and index in self._ours:
             earlier.add_(gradient)
         else:

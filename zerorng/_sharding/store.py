@@ -92,7 +92,7 @@ class Store:
         gradient, shown = param.grad, self.fields.shown[index]
         if type(gradient) is torch.Tensor and shown is None and self.exchange.take_at_once(self, index, gradient):
             return
-        if gradient is not None and not isinstance(gradient, Placeholder):
+        if was_field := gradient is not None and not isinstance(gradient, Placeholder):
             param.grad = None
         else:
             if gradient is not None and gradient is not shown:
@@ -101,10 +101,10 @@ class Store:
         if gradient is not None:
             if param.dtype is not self.members[index].dtype or gradient.device != self.peers.device:
                 raise RuntimeError(self.members[index].change())
-            self.exchange.gradient_arrived(self, index, gradient)
+            self.exchange.gradient_arrived(self, index, gradient, was_field)
 
-    def hold(self, index: int, gradient: torch.Tensor) -> None:
-        self.held.add(index, gradient, for_long=not self.syncing)
+    def hold(self, index: int, gradient: torch.Tensor, was_field: bool = False) -> None:
+        self.held.add(index, gradient, for_long=not self.syncing, was_field=was_field)
         if self.fields.shown[index] is None:
             self.fields.show(index)
         self.reads.forget()

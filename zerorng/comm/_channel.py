@@ -145,6 +145,8 @@ class Channel:
         try:
             yield
         except BaseException as error:
+            if isinstance(error, dist.DistBackendError):  # A peer's failure aborts NCCL, maybe in the middle of a call.
+                self.explain(error)
             self.fail(what, error)
             raise
 
