@@ -65,6 +65,12 @@ class TensorTable:
         self.tensors[index] = None
         _write_slot(self.slots, index * _SLOT_BYTES, 0, EMPTY, 0, 0)
 
+    def drop_all(self, indices: list[int]) -> None:
+        """As `drop` for each."""
+        for index in indices:
+            self.tensors[index] = None
+        self.columns()[indices] = (0, EMPTY, 0, 0)
+
     def grow(self, new_size: int) -> None:
         """Add empty slots until there are `new_size`."""
         more = new_size - len(self.tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 import weakref
@@ -96,6 +97,8 @@ class GradFields:
         grads = list(map(_grad_of, self._params))
         if all(map(operator.is_, grads, self.shown)):
             return None
+        if all(map(operator.is_, grads, itertools.repeat(None))):  # as after zero_grad()
+            return Changes([index for index, shown in enumerate(self.shown) if shown is not None], True, {})
         cleared, assigned, kept = [], {}, False
         for index, (grad, shown) in enumerate(zip(grads, self.shown, strict=True)):
             if grad is not None and isinstance(grad, Placeholder):

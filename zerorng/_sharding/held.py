@@ -35,7 +35,7 @@ class Held:
             or not gradient.is_contiguous()
             or gradient.is_neg()
         ):
-            gradient = self._make_plain(member, gradient.detach())
+            gradient = self.make_plain(member, gradient.detach())
         earlier = self.tensors.get(index)
         if earlier is None and not for_long:
             self.tensors[index] = gradient
@@ -62,7 +62,8 @@ class Held:
             self.pop(index)
         return bool(dropped)
 
-    def _make_plain(self, member: Member, gradient: Any) -> torch.Tensor:
+    def make_plain(self, member: Member, gradient: Any) -> torch.Tensor:
+        """The gradient in the form of `tensors`. For one that the tensor group must sum, this is collective."""
         is_partial = member.role == PARTIAL
         if hasattr(gradient, "placements"):
             wanted = member.param.placements  # type: ignore[attr-defined]

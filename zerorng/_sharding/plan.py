@@ -88,6 +88,15 @@ class Chunk:
         return sum_dtype(self.dtype)
 
     @cached_property
+    def indices(self) -> list[int]:
+        return [span.index for span in self.spans]
+
+    @cached_property
+    def ending(self) -> list[int]:
+        """The parameters that no later chunk has a part of."""
+        return [span.index for span in self.spans if span.is_last]
+
+    @cached_property
     def numel(self) -> int:
         return int(self.widths.sum())
 

@@ -17,76 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerorng import _ops
 from zerorng._sharding.agreement import Position
 from zerorng._sharding.gradients import PLAIN
-from zerorng._sharding.masks import Flags, to_flags, to_mask, where
-from zerorng._sharding.members import PARTIAL
+from zerorng._sharding.masks import Flags, to_flags, to_mask
 from zerorng._sharding.order_watch import OrderWatch
+from zerorng._sharding.passes import Pass
 from zerorng._sharding.plan import Chunk
 from zerorng._sharding.store import Store
-from zerorng._torch_private import profiled
 from zerorng.comm._channel import Channel
 
 _WHAT = "the exchange of gradients"
-
-
-class _Pass:
-    """One optimizer's part of a pass over some of its parameters."""
-
-    def __init__(self, store: Store, covers: Flags, with_squares: bool) -> None:
-        self.store, self.covers = store, covers
-        self.chunks = store.schedule.chunks_for(covers)
-        self.awaited = set(where(covers))
-        self.taken: list[int] = []
-        self._sending = _ops.TensorTable(len(covers), store.peers.device)
-        gradients = store.gradients
-        # The norm can ride along if this pass writes every block that has a gradient, and each in one piece.
-        with_squares &= not (gradients.present & ~covers).any() and not any(c.splits_blocks for c in self.chunks)
-        self._sums = _ops.Sums(gradients.slices, ~gradients.present, gradients.squares if with_squares else None)
-        gradients.squares_are_current = with_squares
-        gradients.allocate(covers)
-        if with_squares:
-            gradients.squares.clear()
-        store.stream.follow()
-
-    def take(self, index: int) -> None:
-        """Move a held gradient into this pass."""
-        self._put(index, self.store.held.pop(index))
-
-    def take_plain(self, index: int, gradient: torch.Tensor) -> bool:
-        """Take a gradient straight from autograd, unless it is unexpected or the kernels can't read it as it is."""
-        member = self.store.members[index]
-        if index not in self.awaited or gradient.dtype is not member.dtype or member.role == PARTIAL:
-            return False
-        try:
-            self._put(index, gradient)
-        except ValueError:
-            return False
-        return True
-
-    def _put(self, index: int, gradient: torch.Tensor) -> None:
-        self._sending.put(index, gradient)
-        self.store.stream.follow(gradient)
-        self.awaited.remove(index)
-        self.taken.append(index)
-
-    def send(self, chunks: list[Chunk]) -> None:
-        """Start these chunks, and free the gradients that end in them."""
-        store, filled = self.store, [chunk for chunk in chunks if chunk.numel]
-        with profiled("zerorng.reduce_scatter"), store.stream:
-            store.peers.transport.reduce_scatter(filled, self._sending, self._sums)
-        store.traffic.scattered(filled)
-        for chunk in chunks:
-            for span in chunk.spans:
-                if span.is_last:
-                    self._sending.drop(span.index)
-
-    def finish(self) -> None:
-        """Wait until all that was sent has been added."""
-        with self.store.stream:
-            self.store.peers.transport.drain()
-        self.store.stream.rejoin()
 
 
 class Round:
@@ -104,10 +44,12 @@ class Round:
         self._channel, self._stores, self._position, self._watch = channel, stores, position, watch
         self._timeout_s = timeout_s
         self._arrivals: list[tuple[str, int]] = []
-        self._passes = {key: _Pass(stores[key], stores[key].schedule.covers, with_squares=True) for key in scheduled}
+        self._passes = {key: Pass(stores[key], stores[key].schedule.covers, with_squares=True) for key in scheduled}
         queues = [[(part, chunk) for chunk in part.chunks] for part in self._passes.values()]
         self._queue = list(heapq.merge(*queues, key=_due))
-        self._next_chunk = self._next_span = 0
+        self._next_chunk = 0
+        self._next_part: Pass | None = None
+        self._missing: set[int] = set()  # The gradients of `_next_part` that the next chunk waits for.
         channel.unfinished = "a backward pass"
 
     def arrive(self, store: Store, index: int) -> None:
@@ -118,16 +60,16 @@ class Round:
             store.was_unexpected = True
         elif index in part.awaited:
             part.take(index)
-            self._send_ready()
+            self._taken(part, index)
 
     def take_at_once(self, store: Store, index: int, gradient: torch.Tensor) -> bool:
         """As holding a gradient and then `arrive`, if it is awaited and needs no conversion."""
         part = self._passes.get(store.key)
-        if part is None or not store.syncing or index in store.held.tensors or not part.take_plain(index, gradient):
+        if part is None or not part.take_plain(index, gradient):
             return False
         store.fields.show(index)
         self._arrivals.append((store.key, index))
-        self._send_ready()
+        self._taken(part, index)
         return True
 
     def finish(self, senders: list[Store]) -> None:
@@ -137,7 +79,7 @@ class Round:
             notes = self._compare_notes(senders)
             used = {key: self._received(key, taken) for key, (taken, _, _) in notes.items()}
             late = {key: to_flags(int(held, 16), len(used[key])) for key, (_, held, _) in notes.items()}
-            self._passes = {key: _Pass(self._stores[key], late[key], False) for key in late if late[key].any()}
+            self._passes = {key: Pass(self._stores[key], late[key], False) for key in late if late[key].any()}
             self._queue, self._next_chunk = [(part, c) for part in self._passes.values() for c in part.chunks], 0
             self._complete(senders)
             for key in self._passes:
@@ -148,16 +90,19 @@ class Round:
             self._stores[key].reads.forget()
             self._stores[key].show_present()
 
-    def _send_ready(self) -> None:
+    def _taken(self, part: Pass, index: int) -> None:
+        """Send the chunks that waited for this gradient alone."""
+        if part is self._next_part:
+            self._missing.discard(index)
+        if self._missing:
+            return
         ready = self._next_chunk
         while ready < len(self._queue):
-            part, chunk = self._queue[ready]
-            if self._next_span == len(chunk.spans):
-                ready, self._next_span = ready + 1, 0
-            elif chunk.spans[self._next_span].index in part.awaited:
+            self._next_part, chunk = self._queue[ready]
+            if missing := self._next_part.awaited.intersection(chunk.indices):
+                self._missing = missing
                 break
-            else:
-                self._next_span += 1
+            ready += 1
         if ready > self._next_chunk:
             with self._channel.all_or_fail(_WHAT):
                 self._send_until(ready)
@@ -180,10 +125,11 @@ class Round:
     def _compare_notes(self, senders: list[Store]) -> dict[str, Any]:
         """For each optimizer: what any rank sent, what any still holds, and whether any saw another order."""
         notes = {}
-        expected = [
-            part.store.schedule.due.get(index, 1.0) for key, index in self._arrivals if (part := self._passes.get(key))
-        ]
-        interleaved_otherwise = len(self._passes) > 1 and not all(map(operator.lt, expected, expected[1:]))
+        interleaved_otherwise = False
+        if len(self._passes) > 1:
+            dues = {key: part.store.schedule.due for key, part in self._passes.items()}
+            expected = [dues[key].get(index, 1.0) for key, index in self._arrivals if key in dues]
+            interleaved_otherwise = not all(map(operator.lt, expected, expected[1:]))
         for key, store in self._stores.items():
             part, size = self._passes.get(key), len(store.members)
             held = store.held.tensors if store in senders else {}
@@ -223,6 +169,6 @@ class Round:
             schedule.learn({index: turn / len(order) for turn, (owner, index) in enumerate(order) if owner == key})
 
 
-def _due(entry: tuple[_Pass, Chunk]) -> float:
+def _due(entry: tuple[Pass, Chunk]) -> float:
     part, chunk = entry
     return part.store.schedule.due[chunk.spans[-1].index]

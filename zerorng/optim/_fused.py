@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from zerorng import _ops
 from zerorng._sharding.gradients import Gradients
 from zerorng._sharding.members import Member
 from zerorng._sharding.weights import Weights
+from zerorng.comm._transport import Indices
 from zerorng.optim._inner import State
 
 Group = dict[str, Any]
@@ -59,6 +62,17 @@ RULES: dict[type, Rule] = {torch.optim.Adam: _ADAM, torch.optim.AdamW: _ADAM, to
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+class _Binding(NamedTuple):
+    """Which parameters the kernel takes, and all that this was worked out from."""
+
+    indices: list[int]
+    names: list[tuple[str, ...] | None]  # Each group's moments; None if the kernel does not cover its options.
+    contents: list[object]  # of `optimizer.state`
+    taken: Indices
+    group_of: list[int]  # for each of `taken`
+    rest: list[int]
+
+
 class Fused:
     """Works on the tensors in `optimizer.state`, which are torch's own, so a program may read or replace them."""
 
@@ -75,6 +89,7 @@ class Fused:
         # Each state's "step" is a view of one array, which counts them all in one operation.
         self._steps = np.zeros(len(self._members), dtype=np.float32)
         self._step_views = torch.from_numpy(self._steps).unbind()
+        self._binding: _Binding | None = None
 
     def forget(self) -> None:
         """Let go of state that is about to be replaced."""
@@ -87,8 +102,20 @@ class Fused:
         self, indices: list[int], groups: list[Group], state: State, divisor: float, clip: float
     ) -> tuple[_ops.Update, list[int]]:
         """Count a step. Returns the update, not yet applied, and the parameters that the kernel can't take."""
-        rule, members = self._rule, self._members
+        rule, bound = self._rule, self._binding
         names = [rule.moments(group) if rule.covers(group) else None for group in groups]
+        if bound is None or bound.indices != indices or bound.names != names or not _holds(state, bound.contents):
+            bound = self._binding = self._bind_all(indices, names, state)
+        self._steps[bound.taken] += 1
+        keys = list(zip(bound.group_of, self._steps[bound.taken].tolist(), strict=True))
+        rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+        coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
+        row_of = np.full(len(self._members), -1, dtype=np.int64)
+        row_of[bound.taken] = [rows[key] for key in keys]
+        return _ops.Update(rule.kernel, self._tables, coefficients, row_of, divisor, clip), bound.rest
+
+    def _bind_all(self, indices: list[int], names: list[tuple[str, ...] | None], state: State) -> _Binding:
+        members = self._members
         taken, rest, lacking = [], [], []
         for index in indices:
             member = members[index]
@@ -100,16 +127,9 @@ class Fused:
             if moments and not self._bind(index, state.setdefault(member.param, {}), moments):
                 lacking.append(index)
         self._weights.make_masters([index for index in taken if members[index].needs_master])
-        if lacking:
-            self._make_moments(lacking, names, state)
-
-        self._steps[taken] += 1
-        keys = list(zip([members[index].group for index in taken], self._steps[taken].tolist(), strict=True))
-        rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
-        coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
-        row_of = np.full(len(members), -1, dtype=np.int64)
-        row_of[taken] = [rows[key] for key in keys]
-        return _ops.Update(rule.kernel, self._tables, coefficients, row_of, divisor, clip), rest
+        self._make_moments(lacking, names, state)
+        group_of = [members[index].group for index in taken]
+        return _Binding(indices, names, _contents(state), np.array(taken, dtype=np.int64), group_of, rest)
 
     def _bind(self, index: int, own: dict[str, Any], names: tuple[str, ...]) -> bool:
         """Point the tables at a parameter's state, and say whether it has all its moments."""
@@ -151,3 +171,15 @@ class Fused:
 
     def _shape(self, member: Member) -> tuple[int, ...]:
         return tuple(member.shape) if self._whole else (member.stop - member.start,)
+
+
+def _contents(state: State) -> list[object]:
+    """Every key and value in the state, at both levels."""
+    flatten, owns = itertools.chain.from_iterable, state.values()
+    return [*state, *owns, *flatten(owns), *flatten(map(operator.methodcaller("values"), owns))]
+
+
+def _holds(state: State, contents: list[object]) -> bool:
+    """Whether the program has left the state's objects as they were. It takes no Python for each parameter."""
+    now = _contents(state)
+    return len(now) == len(contents) and all(map(operator.is_, now, contents))
