@@ -6,7 +6,6 @@ import torch
 
 from zerorng import _ops
 from zerorng._sharding.masks import Flags, where
-from zerorng._sharding.members import PARTIAL
 from zerorng._sharding.plan import Chunk
 from zerorng._sharding.store import Store
 from zerorng._torch_private import profiled
@@ -22,6 +21,7 @@ class Pass:
         self.taken: list[int] = []
         # Python runs several times slower between autograd's nodes than in a loop, so gradients are looked at later.
         self._unread: dict[int, torch.Tensor] = {}
+        self._has_stream = store.peers.device.type != "cpu"
         self._sending = _ops.TensorTable(len(covers), store.peers.device)
         gradients = store.gradients
         # The norm can ride along if this pass writes every block that has a gradient, and each in one piece.
@@ -33,20 +33,13 @@ class Pass:
             gradients.squares.clear()
         store.stream.follow()
 
-    def take(self, index: int) -> None:
-        """Move a held gradient into this pass."""
-        self._put(index, self.store.held.pop(index))
-
-    def take_plain(self, index: int, gradient: torch.Tensor) -> bool:
-        """Take a gradient straight from autograd, unless it is unexpected, or needs more than sending."""
-        store = self.store
-        member = store.members[index]
-        if index not in self.awaited or index in store.held.tensors or not store.syncing:
-            return False
-        if gradient.dtype is not member.dtype or member.role == PARTIAL:
-            return False
-        self._put(index, gradient)
-        return True
+    def take(self, index: int, gradient: torch.Tensor) -> None:
+        """Take an awaited gradient, which is held or comes straight from autograd."""
+        self.awaited.remove(index)
+        self.taken.append(index)
+        self._unread[index] = gradient
+        if self._has_stream:
+            self.store.stream.follow(gradient)
 
     def send(self, chunks: list[Chunk]) -> None:
         """Start these chunks, and free the gradients that end in them."""
@@ -63,19 +56,18 @@ class Pass:
             self.store.peers.transport.drain()
         self.store.stream.rejoin()
 
-    def _put(self, index: int, gradient: torch.Tensor) -> None:
-        self._unread[index] = gradient
-        self.store.stream.follow(gradient)
-        self.awaited.remove(index)
-        self.taken.append(index)
-
     def _read(self) -> None:
+        """Put the gradients that were taken where the kernels find them, in a form that they can read."""
         store = self.store
         while self._unread:
             index, gradient = self._unread.popitem()
-            try:
-                self._sending.put(index, gradient)
-            except ValueError:
-                if gradient.device != store.peers.device:
-                    raise RuntimeError(store.members[index].change()) from None
-                self._sending.put(index, store.held.make_plain(store.members[index], gradient.detach()))
+            member = store.members[index]
+            if gradient.dtype is member.dtype or gradient.dtype is member.sum_dtype:
+                try:
+                    self._sending.put(index, gradient)
+                    continue
+                except ValueError:
+                    pass
+            if member.param.dtype is not member.dtype or gradient.device != store.peers.device:
+                raise RuntimeError(member.change())
+            self._sending.put(index, store.held.make_plain(member, gradient.detach()))

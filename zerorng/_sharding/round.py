@@ -59,17 +59,16 @@ class Round:
         if part is None:
             store.was_unexpected = True
         elif index in part.awaited:
-            part.take(index)
-            self._taken(part, index)
+            self._take(part, index, store.held.pop(index))
 
     def take_at_once(self, store: Store, index: int, gradient: torch.Tensor) -> bool:
-        """As holding a gradient and then `arrive`, if it is awaited and needs no conversion."""
+        """As holding a gradient and then `arrive`, if it is awaited."""
         part = self._passes.get(store.key)
-        if part is None or not part.take_plain(index, gradient):
+        if part is None or index not in part.awaited or index in store.held.tensors:
             return False
         store.fields.show(index)
         self._arrivals.append((store.key, index))
-        self._taken(part, index)
+        self._take(part, index, gradient)
         return True
 
     def finish(self, senders: list[Store]) -> None:
@@ -90,8 +89,9 @@ class Round:
             self._stores[key].reads.forget()
             self._stores[key].show_present()
 
-    def _taken(self, part: Pass, index: int) -> None:
-        """Send the chunks that waited for this gradient alone."""
+    def _take(self, part: Pass, index: int, gradient: torch.Tensor) -> None:
+        """Take a gradient, and send the chunks that waited for it alone."""
+        part.take(index, gradient)
         if part is self._next_part:
             self._missing.discard(index)
         if self._missing:
@@ -117,7 +117,7 @@ class Round:
         for part in self._passes.values():
             if part.store in senders:
                 for index in sorted(part.awaited & part.store.held.tensors.keys()):
-                    part.take(index)
+                    part.take(index, part.store.held.pop(index))
         self._send_until(len(self._queue))
         for part in self._passes.values():
             part.finish()

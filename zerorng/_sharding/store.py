@@ -60,6 +60,7 @@ class Store:
         self.syncing = True  # False inside no_sync().
         self.was_unexpected = False  # It once got a gradient from a backward pass that did not seem to reach it.
         self.retired: str | None = None  # Why it no longer takes gradients.
+        self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
         self._last_edited = 0
         self._stashed: dict[int, torch.Tensor] = {}
         self._hooks: list[RemovableHandle] = []
@@ -73,6 +74,8 @@ class Store:
                 hook = functools.partial(_on_accumulated, weakref.ref(self), len(self.members))
                 self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(hook))
                 param.requires_grad_(trainable)
+            if member.role == PARTIAL:
+                self._partial.add(len(self.members))
             self.members.append(member)
         for part in (self.gradients, self.fields, self.schedule):
             part.grow()
@@ -90,7 +93,8 @@ class Store:
     def take_gradient(self, index: int, param: torch.Tensor) -> None:
         """Move a gradient that autograd has just accumulated out of `param.grad`."""
         gradient, shown = param.grad, self.fields.shown[index]
-        if type(gradient) is torch.Tensor and shown is None and self.exchange.take_at_once(self, index, gradient):
+        is_usual = shown is None and self.syncing and index not in self._partial
+        if is_usual and type(gradient) is torch.Tensor and self.exchange.take_at_once(self, index, gradient):
             return
         if was_field := gradient is not None and not isinstance(gradient, Placeholder):
             param.grad = None
