@@ -88,7 +88,8 @@ class SocketLink : public Link {
     void serve() override {
         std::unique_lock lock(mutex);
         while (!is_closed) {
-            changed.wait(lock, [&] { return is_closed || is_parked; });
+            // Plain `wait` needs GCC 12's libstdc++ once built against it, and Anaconda's Python brings an older one.
+            if (!changed.wait_for(lock, std::chrono::hours(1), [&] { return is_closed || is_parked; })) continue;
             const uint64_t visit = visits;
             const auto is_called_off = [&] { return !is_parked || visits != visit; };
             if (changed.wait_for(lock, kGrace, is_called_off)) continue;

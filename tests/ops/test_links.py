@@ -8,12 +8,14 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from zerorng import _ops as ops
+from zerorng._ops import backend
 from zerorng._sharding.plan import Dealer, plan_chunks, sum_dtype
 
 pytestmark = pytest.mark.skipif(not ops.links_available(), reason="needs Linux and the extension")
@@ -154,6 +156,33 @@ def test_every_rank_gets_every_owners_update(kind, ranks, chunk_bytes, whole):
         assert_equal(own, expected)
 
 
+@pytest.mark.parametrize("kind", ["ring", "sockets"])
+@pytest.mark.parametrize(("ranks", "numel", "threads"), [(18, 300_001, 1), (2, 1_100_001, 2)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_sums_keep_every_bit_with_many_ranks_or_threads(kind, ranks, numel, threads, dtype, monkeypatch):
+    """Rows are added 16 at a time, and a second thread starts only for a lane of 2**19 elements."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    chunk_bytes = 2**24 if threads > 1 else 2**21
+    model = Model(ranks, chunk_bytes, [numel, 5], [dtype])
+    gradients = [[model.draw(rank)[0].index_fill_(0, torch.arange(0, numel, 9), -0.0), None] for rank in range(ranks)]
+    gradients[1][0] = None
+
+    def send(rank, link):
+        fresh = model.sums(rank)
+        for sums in (fresh, ops.Sums(fresh.shards, ~fresh.fresh, None)):
+            link.queue_scatter(model.scattered, table_of(gradients[rank]), sums)
+            assert link.advance(drain=True, seconds=LONG_S) == 0
+        return fresh.shards.tensors
+
+    with linked(kind, ranks, chunk_bytes) as links:
+        results = on_each(links, send)
+    expected = [torch.full((split.numel,), -0.0, dtype=sum_dtype(dtype)) for split in model.splits]
+    for row in 2 * [first for first, _ in gradients if first is not None]:
+        expected[0] += row
+    got = [torch.cat(shards).view(torch.int32) for shards in zip(*results, strict=True)]
+    assert_equal(got, [each.view(torch.int32) for each in expected])
+
+
 def small_model(ranks=2, chunks=10):
     return Model(ranks, 2**15, [chunks * 2**13], [torch.float32])
 
@@ -269,3 +298,10 @@ def test_too_little_memory_and_a_closed_link_are_refused():
         link.close()
         with pytest.raises(ValueError, match="closed"):
             link.advance(drain=True, seconds=0)
+
+
+def test_the_extension_does_not_use_the_wait_that_an_older_libstdcxx_lacks():
+    """With GLIBCXX_3.4.30's std::condition_variable::wait, it would not load in Anaconda's Python."""
+    library = Path(backend.extension().__file__).read_bytes()
+    names = [b"_ZNSt18condition_variable4waitE", b"GLIBCXX_3.4.30"]  # Debugging information alone has the first.
+    assert not all(name in library for name in names)
