@@ -68,9 +68,17 @@ class _Binding(NamedTuple):
     indices: list[int]
     names: list[tuple[str, ...] | None]  # Each group's moments; None if the kernel does not cover its options.
     contents: list[object]  # of `optimizer.state`
+    tensors: list[torch.Tensor]  # those of `contents` that the kernel works on
+    addresses: list[int]  # of `tensors`, which `.data = ...` and `share_memory_()` change
     taken: Indices
     group_of: list[int]  # for each of `taken`
     rest: list[int]
+
+    def holds(self, state: State) -> bool:
+        """Whether the program has left the state's objects as they were, and where they were."""
+        now = _contents(state)
+        is_same = len(now) == len(self.contents) and all(map(operator.is_, now, self.contents))
+        return is_same and _addresses(self.tensors) == self.addresses
 
 
 class Fused:
@@ -83,12 +91,14 @@ class Fused:
         self._tables = _ops.UpdateTables(weights.params, gradients.slices, weights.masters, *self._moments)
         self.grow()
 
+    @torch.inference_mode(False)
     def grow(self) -> None:
         for table in self._moments:
             table.grow(len(self._members))
         # Each state's "step" is a view of one array, which counts them all in one operation.
         self._steps = np.zeros(len(self._members), dtype=np.float32)
-        self._step_views = torch.from_numpy(self._steps).unbind()
+        self._step_views = list(torch.from_numpy(self._steps).unbind())
+        self._step_addresses = _addresses(self._step_views)
         self._binding: _Binding | None = None
 
     def forget(self) -> None:
@@ -104,7 +114,7 @@ class Fused:
         """Count a step. Returns the update, not yet applied, and the parameters that the kernel can't take."""
         rule, bound = self._rule, self._binding
         names = [rule.moments(group) if rule.covers(group) else None for group in groups]
-        if bound is None or bound.indices != indices or bound.names != names or not _holds(state, bound.contents):
+        if bound is None or bound.indices != indices or bound.names != names or not bound.holds(state):
             bound = self._binding = self._bind_all(indices, names, state)
         self._steps[bound.taken] += 1
         keys = list(zip(bound.group_of, self._steps[bound.taken].tolist(), strict=True))
@@ -129,21 +139,26 @@ class Fused:
         self._weights.make_masters([index for index in taken if members[index].needs_master])
         self._make_moments(lacking, names, state)
         group_of = [members[index].group for index in taken]
-        return _Binding(indices, names, _contents(state), np.array(taken, dtype=np.int64), group_of, rest)
+        tensors = [state[members[index].param][name] for index in taken for name in names[members[index].group] or ()]
+        if self._rule.counts_steps:
+            tensors += [self._step_views[index] for index in taken]
+        array = np.array(taken, dtype=np.int64)
+        return _Binding(indices, names, _contents(state), tensors, _addresses(tensors), array, group_of, rest)
 
     def _bind(self, index: int, own: dict[str, Any], names: tuple[str, ...]) -> bool:
         """Point the tables at a parameter's state, and say whether it has all its moments."""
         if not self._rule.counts_steps:
             self._steps[index] = own.get(names[0]) is not None
-        elif own.get("step") is not self._step_views[index]:
+        elif own.get("step") is not (view := self._step_views[index]) or view.data_ptr() != self._step_addresses[index]:
+            view.data = view.clone()  # The program may have kept it, with the moments that it counted.
             self._steps[index] = float(own.get("step", 0))
-            own["step"] = self._step_views[index]
+            own["step"] = self._step_views[index] = torch.from_numpy(self._steps)[index]
         is_complete = True
         for name, table in zip(names, self._moments, strict=False):
             tensor = own.get(name)
             if tensor is None:
                 is_complete = False
-            elif tensor is not table.tensors[index]:
+            elif tensor.data_ptr() != table.columns()[index, 0] or tensor is not table.tensors[index]:
                 member = self._members[index]
                 if tensor.shape != self._shape(member):
                     raise ValueError(
@@ -175,11 +190,10 @@ class Fused:
 
 def _contents(state: State) -> list[object]:
     """Every key and value in the state, at both levels."""
-    flatten, owns = itertools.chain.from_iterable, state.values()
+    flatten = itertools.chain.from_iterable
+    owns = [own for own in state.values() if isinstance(own, dict)]  # torch lets a program keep other values there.
     return [*state, *owns, *flatten(owns), *flatten(map(operator.methodcaller("values"), owns))]
 
 
-def _holds(state: State, contents: list[object]) -> bool:
-    """Whether the program has left the state's objects as they were. It takes no Python for each parameter."""
-    now = _contents(state)
-    return len(now) == len(contents) and all(map(operator.is_, now, contents))
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, tensors))
