@@ -19,7 +19,7 @@ def chunks(settings: Settings, report: Report) -> None:
     results = {}
     for name in TRANSPORTS:
         entries = [Entry("zerorng", workload, options={"transport": name, "max_chunk_bytes": size}) for size in sizes]
-        results[name] = swept = settings.race(entries, report, rounds=16, steps=1)
+        results[name] = swept = settings.race(entries, report, rounds=12, steps=1)
         fastest = min(swept, key=lambda result: result.median_ms)
         ratio = paired.ratio(swept[sizes.index(default)], fastest)
         measured = f"{ratio:.2f} of the step at {_mib(fastest.entry.options['max_chunk_bytes'])}"

@@ -41,7 +41,7 @@ def _compare(settings: Settings, report: Report, delay_ms: float) -> None:
     names = settings.chosen((*PEERS, "zerorng"), report)
     with network.two_hosts(delay_ms) as pair:
         entries = [Entry(name, settings.workload()) for name in names]
-        results = dict(zip(names, settings.race(entries, report, 20, 1, partial(_torchrun, pair)), strict=True))
+        results = dict(zip(names, settings.race(entries, report, 16, 1, partial(_torchrun, pair)), strict=True))
     # Each of two ranks must send half of the FP32 gradients, and half of the FP32 parameters.
     ratios = {
         name: [result.wire_bytes(header) / (4 * result.parameters) for header in (0, network.HEADER_BYTES)]

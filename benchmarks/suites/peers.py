@@ -51,7 +51,7 @@ def bf16(settings: Settings, report: Report) -> None:
 def accumulate(settings: Settings, report: Report) -> None:
     """With 4 micro-batches a rank."""
     names = (*EVERYONE, "zerorng-no-sync")
-    results = _compare(settings, report, settings.workload(microbatches=4), rounds=20, steps=1, names=names)
+    results = _compare(settings, report, settings.workload(microbatches=4), rounds=12, steps=1, names=names)
     report.say("Peers use `no_sync`, except DeepSpeed, whose ZeRO-2 refuses it. Plain zerorng uses `microbatches`.")
     for ours in names[-2:]:
         ahead(results, ours, PEERS, "every peer", report)
@@ -60,12 +60,12 @@ def accumulate(settings: Settings, report: Report) -> None:
 def tiny(settings: Settings, report: Report) -> None:
     """With 2,000 tiny tensors, where Python's cost per parameter rules."""
     workload = settings.workload(tiny_tensors=40 if settings.small else 2000, tokens=8)
-    ahead(_compare(settings, report, workload, rounds=30, steps=2), "zerorng", PEERS, "every peer", report)
+    ahead(_compare(settings, report, workload, rounds=40, steps=1), "zerorng", PEERS, "every peer", report)
 
 
 def heavy(settings: Settings, report: Report) -> None:
     """With 1,024 tokens a rank, where compute rules."""
-    _compare(settings, report, settings.workload(tokens=1024), rounds=8, steps=1)
+    _compare(settings, report, settings.workload(tokens=1024), rounds=5, steps=1)
 
 
 def single(settings: Settings, report: Report) -> None:

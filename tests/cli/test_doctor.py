@@ -69,7 +69,7 @@ def with_a_fault(kind):
     else:
         fault = mock.patch.object(_ops, "unpack") if dist.get_rank() == 1 else contextlib.nullcontext()
     with fault:
-        return examine()
+        return examine("--transport", "process_group")  # The others unpack in native code.
 
 
 @pytest.mark.parametrize(

@@ -156,6 +156,7 @@ def test_a_run_resumes_at_another_tensor_parallel_size(unbroken, tmp_path):
 
 
 def aborted(arguments, step):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     with pytest.raises(KeyboardInterrupt):
         interrupted(arguments, 0, step, signal.SIGINT)
 
