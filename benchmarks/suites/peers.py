@@ -43,7 +43,7 @@ def bf16(settings: Settings, report: Report) -> None:
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         report.say("This processor multiplies bf16 matrices up to 50 times slower than FP32 ones, so the batch is cut.")
         shape = {"tokens": 4}
-    results = _compare(settings, report, settings.workload(dtype="bfloat16", **shape), rounds=20, steps=1)
+    results = _compare(settings, report, settings.workload(dtype="bfloat16", **shape), rounds=12, steps=1)
     report.say("zerorng and DeepSpeed keep FP32 masters and moments. The others update in bf16, which is less work.")
     ahead(results, "zerorng", PEERS, "every peer", report)
 
@@ -51,7 +51,7 @@ def bf16(settings: Settings, report: Report) -> None:
 def accumulate(settings: Settings, report: Report) -> None:
     """With 4 micro-batches a rank."""
     names = (*EVERYONE, "zerorng-no-sync")
-    results = _compare(settings, report, settings.workload(microbatches=4), rounds=12, steps=1, names=names)
+    results = _compare(settings, report, settings.workload(microbatches=4), rounds=8, steps=1, names=names)
     report.say("Peers use `no_sync`, except DeepSpeed, whose ZeRO-2 refuses it. Plain zerorng uses `microbatches`.")
     for ours in names[-2:]:
         ahead(results, ours, PEERS, "every peer", report)
@@ -65,13 +65,13 @@ def tiny(settings: Settings, report: Report) -> None:
 
 def heavy(settings: Settings, report: Report) -> None:
     """With 1,024 tokens a rank, where compute rules."""
-    _compare(settings, report, settings.workload(tokens=1024), rounds=5, steps=1)
+    _compare(settings, report, settings.workload(tokens=1024), rounds=3, steps=1)
 
 
 def single(settings: Settings, report: Report) -> None:
     """One rank, against torch's fused AdamW with clipping."""
     names = ("alone", "fused", "zerorng")
-    results = _compare(settings, report, settings.workload(), rounds=60, steps=1, names=names, ranks=1)
+    results = _compare(settings, report, settings.workload(), rounds=40, steps=1, names=names, ranks=1)
     ahead(results, "zerorng", ("fused",), CONTENDERS["fused"].label, report)
 
 

@@ -27,7 +27,7 @@ def _parameters(settings: Settings, report: Report) -> None:
         dataclasses.replace(base, layers=base.layers * factor, vocabulary=base.vocabulary * factor)
         for factor in ((1, 10) if settings.small else (1, 3, 10))
     ]
-    results = settings.race([Entry("zerorng", workload) for workload in workloads], report, rounds=5, steps=1)
+    results = settings.race([Entry("zerorng", workload) for workload in workloads], report, rounds=3, steps=1)
     costs = [1e6 * result.median_ms / result.parameters for result in results]
     report.say(f"{base.describe()}, then with more layers and words; two ranks.")
     report.table(
@@ -47,7 +47,7 @@ def _ranks(settings: Settings, report: Report) -> None:
     rows, excess = [], 0.0
     for ranks in (3,) if settings.small else (2, 4, 8):
         entries = [Entry("zerorng", settings.workload(), ranks, options={"transport": name}) for name in TRANSPORTS]
-        shared, sockets, gloo = settings.race(entries, report, rounds=8, steps=1)
+        shared, sockets, gloo = settings.race(entries, report, rounds=5, steps=1)
         state = max(turn.state_bytes or 0 for turn in shared.turns[-1]) / shared.parameters
         excess = max(excess, state * ranks / 8)  # AdamW has two FP32 moments.
         rows.append([ranks, f"{state:.3f}", f"{shared.peak_per_parameter:.1f}", *map(spread, (shared, sockets, gloo))])

@@ -12,7 +12,7 @@ from zerorng._sharding.agreement import STEP
 from zerorng._sharding.masks import where
 from zerorng._sharding.traffic import Traffic
 from zerorng._torch_private import profiled
-from zerorng.optim import _drift, _hyperparameters
+from zerorng.optim import _drift, _heap, _hyperparameters
 from zerorng.optim._core import Core
 from zerorng.optim._norm import norm_of_sum
 from zerorng.optim._options import check_group
@@ -113,6 +113,8 @@ def _conclude(core: Core, norm: float, clip: float, culprit: str | None) -> None
     core.steps += 1
     core.skips_in_a_row = 0 if culprit is None else core.skips_in_a_row + 1
     rng_hooks.step_finished()
+    if core.store.peers.device.type == "cpu" and (heap := _heap.watch()) is not None:
+        heap.step_finished()
     if culprit is None:
         return
     found = (
