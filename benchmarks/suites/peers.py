@@ -18,7 +18,7 @@ Results = dict[str, Result]
 
 def step(settings: Settings, report: Report) -> None:
     """The main table: a GPT of 33.6M parameters on two ranks."""
-    results = _compare(settings, report, settings.workload(), rounds=60, steps=1)
+    results = _compare(settings, report, settings.workload(), rounds=40, steps=1)
     _main_targets(results, report)
     if results:
         plots.bars(list(results.values()), settings.images / "step.png")

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 _SETTLING_STEPS = 3  # After a trim, the pages that steps do use come back in about this many.
-_LEAST_GROWTH_BYTES = 12 * 2**20
-_LEAST_GROWTH_SHARE = 1 / 64
+_LEAST_GROWTH_BYTES = 8 * 2**20
+_LEAST_GROWTH_SHARE = 1 / 128
 
 
 class HeapWatch:
