@@ -13,8 +13,8 @@ import torch.distributed as dist
 import zerorng
 from tests.ranks import on_ranks
 from tests.twins import assert_same_everywhere, gathered, rank
+from zerorng._compat.distributed import default_store
 from zerorng._layout import ranks_along
-from zerorng._torch_private import default_store
 from zerorng.comm._rendezvous import unused_part
 
 

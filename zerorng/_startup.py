@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from zerorng import _layout, rng
+from zerorng._compat.tensors import local_tensor
 from zerorng._layout import Layout
 from zerorng._messages import inform
 from zerorng._sharding import topology
-from zerorng._torch_private import local_tensor
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._channel import open_channel, world_channel
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import zerorng
 from tests.ranks import on_ranks
 from tests.twins import rank
-from zerorng import _torch_private
+from zerorng.comm import _groups
 from zerorng.comm._channel import world_channel
 from zerorng.comm._groups import finish, private_group
 
@@ -19,7 +19,7 @@ CUDA = torch.device("cuda", 0)
 
 
 def stand_in():
-    _torch_private.unlisted_group = Mock(return_value=Mock(spec=dist.ProcessGroup))
+    _groups.unlisted_group = Mock(return_value=Mock(spec=dist.ProcessGroup))
     return world_channel()
 
 
@@ -39,7 +39,7 @@ def test_nccl_is_not_entered_without_every_rank():
     if rank() == 0:
         with pytest.raises(zerorng.PeerTimeoutError, match="the first use of NCCL"):
             private_group(channel, CUDA, 0.2)
-        _torch_private.unlisted_group.assert_not_called()
+        _groups.unlisted_group.assert_not_called()
     dist.barrier()
 
 

@@ -14,8 +14,8 @@ from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
 from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, shard_of, storable
 from zerorng._checkpoint.values import Node
+from zerorng._compat.tensors import is_dtensor
 from zerorng._sharding.members import SPLIT
-from zerorng._torch_private import is_dtensor
 from zerorng.optim._core import Core
 from zerorng.optim._slices import element_range
 from zerorng.rng import _hooks as rng_hooks

@@ -15,7 +15,7 @@ from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, VALUE
 from zerorng._checkpoint.reader import SavedTensor
 from zerorng._checkpoint.tensors import address_of, box_of, saved_shape
 from zerorng._checkpoint.values import Keys
-from zerorng._torch_private import is_dtensor, local_tensor
+from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng.optim._core import Core
 from zerorng.optim._slices import MASTER, StateSlice, element_range
 from zerorng.optim._state_dict import CLOCK, SEED

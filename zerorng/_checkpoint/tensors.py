@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from zerorng._torch_private import is_dtensor, local_tensor
+from zerorng._compat.tensors import is_dtensor, local_tensor
 
 BLOCK_BYTES = 1 << 19  # What one checksum covers. Hashing and writing a block finds it still in the cache.
 _TRANSFER_BYTES = 64 * BLOCK_BYTES

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from zerorng import _torch_private
+from zerorng._compat.autograd import after_backward, backward_id, profiled, will_get_gradient
+from zerorng._compat.compiler import outside_compiler
 from zerorng._layout import Layout
 from zerorng._messages import warn
 from zerorng._sharding.agreement import JOINED, READ, ROUND, STEP, GradientConflict, Position, Wish, decide, takes_part
@@ -85,16 +86,16 @@ class Exchange:
             current = self._round
             return (
                 current is not None
-                and _torch_private.backward_id() in self._backward_ids
+                and backward_id() in self._backward_ids
                 and current.take_at_once(store, index, gradient)
             )
 
     def gradient_arrived(self, store: Store, index: int, gradient: torch.Tensor, was_field: bool) -> None:
         """Called from autograd's hook."""
         with self._lock:
-            if (backward_id := _torch_private.backward_id()) not in self._backward_ids:
-                self._backward_ids.add(backward_id)
-                _torch_private.after_backward(self._backward_ended)
+            if (running := backward_id()) not in self._backward_ids:
+                self._backward_ids.add(running)
+                after_backward(self._backward_ended)
                 self.notice()
             if self._round is None and store.syncing and store.retired is None:
                 if self._read_ran_ahead and not any(each.log for each in self._live()):
@@ -132,7 +133,7 @@ class Exchange:
 
         A tool that is going through a list of gradients may yet edit an assigned one, so it leaves those in place.
         """
-        if _torch_private.backward_id() != -1:
+        if backward_id() != -1:
             raise RuntimeError(
                 "The gradient can't be read, edited or stepped on during backward, while it is on its way to other "
                 "ranks. Do it after backward() returns, or use p.register_hook() to see this rank's own gradient."
@@ -187,11 +188,11 @@ class Exchange:
 
         def is_reached(store: Store) -> bool:
             due = list(store.schedule.due)
-            return any(_torch_private.will_get_gradient(store.members[index].param) for index in due[:1] + due[-1:])
+            return any(will_get_gradient(store.members[index].param) for index in due[:1] + due[-1:])
 
         return [s.key for s in self._live() if s is first or (s.syncing and (s.was_unexpected or is_reached(s)))]
 
-    @_torch_private.outside_compiler
+    @outside_compiler
     def _backward_ended(self) -> None:
         with self._lock:
             self._backward_ids.clear()
@@ -230,7 +231,7 @@ class Exchange:
         stores = {store.key: store for store in self._live()}
         wish = Wish(call, args, position, {key: store.log for key, store in stores.items()}, self.fault)
         self.fault, self._read_ran_ahead = None, False
-        with _torch_private.profiled("zerorng.agree"):
+        with profiled("zerorng.agree"):
             wishes = self.channel.distinct(wish.to_json(), call, timeout_s or self.timeout_s, topic="training")
         try:
             turn = decide(wishes)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from zerorng._compat.tensors import version_of
 from zerorng._sharding.members import Member
 from zerorng._sharding.placeholder import Owner, Placeholder
-from zerorng._torch_private import version_of
 
 _grad_of = operator.attrgetter("grad")
 

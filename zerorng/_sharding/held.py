@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from zerorng._compat.tensors import owns_its_memory
 from zerorng._sharding.members import PARTIAL, Member, as_real
-from zerorng._torch_private import owns_its_memory
 from zerorng.comm._bounded import Collectives
 
 

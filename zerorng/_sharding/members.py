@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._sharding.plan import Split, sum_dtype
-from zerorng._torch_private import is_dtensor, local_tensor
 
 REPLICATED, SPLIT, PARTIAL = ROLES = ("replicated", "split", "partial")
 TRAINABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)

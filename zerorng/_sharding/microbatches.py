@@ -14,9 +14,10 @@ import numpy as np
 import torch
 
 from zerorng import _layout
+from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.tensors import local_tensor
 from zerorng._sharding import topology
 from zerorng._sharding.exchange import Exchange, exchange_of, live_exchanges
-from zerorng._torch_private import local_tensor, outside_compiler
 from zerorng.comm._channel import open_channel
 from zerorng.rng import _hooks as rng_hooks
 

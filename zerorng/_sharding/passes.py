@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 
 from zerorng import _ops
+from zerorng._compat.autograd import profiled
 from zerorng._sharding.masks import Flags, where
 from zerorng._sharding.plan import Chunk
 from zerorng._sharding.store import Store
-from zerorng._torch_private import profiled
 
 
 class Pass:

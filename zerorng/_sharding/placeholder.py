@@ -11,7 +11,9 @@ from typing import Any, Protocol
 
 import torch
 
-from zerorng import _torch_private
+from zerorng._compat.autograd import backward_id, is_accumulating
+from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.tensors import no_torch_function, storageless
 from zerorng._sharding import edits
 
 aten = torch.ops.aten
@@ -36,12 +38,12 @@ class Placeholder(torch.Tensor):
     original: Placeholder | None
     is_copy: bool
 
-    __torch_function__ = _torch_private.no_torch_function
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def make(owner: weakref.ref[Owner], index: int, like: torch.Tensor, dtype: torch.dtype) -> Placeholder:
         with torch.inference_mode(False):
-            made: Placeholder = _torch_private.storageless(Placeholder, like.shape, dtype, like.device)
+            made: Placeholder = storageless(Placeholder, like.shape, dtype, like.device)
         made.owner, made.slot, made.original, made.is_copy = owner, index, None, False
         return made
 
@@ -62,7 +64,7 @@ class Placeholder(torch.Tensor):
         return owner
 
     @classmethod
-    @_torch_private.outside_compiler
+    @outside_compiler
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         handler = _HANDLERS.get(func.overloadpacket)
         result = NotImplemented if handler is None else handler(*args, **(kwargs or {}))
@@ -86,7 +88,7 @@ def _refusal(operation: str) -> RuntimeError:
             "Delete the hand-written all-reduce, and the division by the world size with it. For a gradient that a "
             'tensor group must sum, mark its parameter group "tensor_parallel": "partial".'
         )
-    if _torch_private.backward_id() != -1:
+    if backward_id() != -1:
         return RuntimeError(
             f"Something used p.grad during backward ({operation}), most likely DistributedDataParallel. zerorng takes "
             "its place: use the bare model. To see a gradient in a hook, use p.register_hook()."
@@ -157,7 +159,7 @@ def _norm(tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False,
 
 def _add(target: Any, other: Any, *, alpha: float = 1) -> Any:
     """Autograd adds each new gradient to `p.grad`. The hook that follows picks it up."""
-    if not isinstance(target, Placeholder) or not _torch_private.is_accumulating():
+    if not isinstance(target, Placeholder) or not is_accumulating():
         return NotImplemented
     if not isinstance(other, torch.Tensor) or isinstance(other, Placeholder) or alpha != 1:
         return NotImplemented

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from zerorng import _ops
+from zerorng._compat.tensors import is_dtensor
 from zerorng._ops.squares import Total
 from zerorng._sharding.gradients import Gradients, merge_powers
 from zerorng._sharding.members import SPLIT, Member
 from zerorng._sharding.peers import Peers
 from zerorng._sharding.plan import plan_chunks
-from zerorng._torch_private import is_dtensor
 from zerorng.comm._groups import await_device
 
 _WHAT = "the gradient's norms"

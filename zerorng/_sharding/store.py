@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from zerorng import _torch_private
+from zerorng._compat.callers import is_clipping
+from zerorng._compat.compiler import never_compile
 from zerorng._sharding import edits
 from zerorng._sharding.edits import Edit
 from zerorng._sharding.grad_fields import Changes, GradFields
@@ -67,7 +68,7 @@ class Store:
 
     def add(self, members: list[Member]) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
-        _torch_private.never_compile(_on_accumulated)
+        never_compile(_on_accumulated)
         for member in members:
             param, trainable = member.param, member.param.requires_grad
             if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
@@ -190,7 +191,7 @@ class Store:
         self._log(edit)
 
     def norm(self, index: int, order: float) -> float:
-        purpose = TO_EDIT if _torch_private.is_clipping() else TO_LOG
+        purpose = TO_EDIT if is_clipping() else TO_LOG
         if not self.reads.knows(order, purpose, index):
             self.read("norms", order, purpose)
             self.reads.start_walk(order, purpose)

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from zerorng import _layout
+from zerorng._compat.tensors import is_dtensor, managed_by_fsdp
 from zerorng._layout import Layout, ranks_along
-from zerorng._torch_private import is_dtensor, managed_by_fsdp
 from zerorng.comm._channel import world_channel
 
 

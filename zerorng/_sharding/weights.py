@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from zerorng import _ops
+from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._sharding.members import Member, as_real
-from zerorng._torch_private import is_dtensor, local_tensor
 
 
 class Weights:

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from zerorng._torch_private import local_tensor
+from zerorng._compat.tensors import local_tensor
 from zerorng.comm._bytes import as_bytes
 from zerorng.comm._channel import Channel, open_channel
 from zerorng.comm._groups import all_gather_single, finish, private_group

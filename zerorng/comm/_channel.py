@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from zerorng import _torch_private
+from zerorng._compat.distributed import default_store, group_timeout
 from zerorng._errors import PeerError, RankMismatchError
 from zerorng._layout import world
 from zerorng._messages import logger, name_ranks
@@ -52,7 +52,7 @@ class Channel:
         self._responder = _responder.Responder() if self.size > 1 else None
         star = _rendezvous.Star()
         if self._responder is not None:
-            store = _torch_private.default_store()
+            store = default_store()
             star = _rendezvous.connect(store, key, ranks, self.position, self._responder.address, timeout_s)
         self.token = star.token
         self._links = Links(star, ranks, self.position, self.stop_serving)
@@ -313,7 +313,7 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
     if channel is None or channel.failed:
         _opened[name, ranks] += 1
         key = f"zerorng/{name}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}/{_opened[name, ranks]}"
-        default_s = _torch_private.group_timeout(job).total_seconds()
+        default_s = group_timeout(job).total_seconds()
         is_world = name == "main" and ranks == tuple(range(world()[1]))
         channel = _open[name, ranks] = Channel(ranks, key, timeout_s or default_s, is_world=is_world)
         channel.timeout_s = default_s

@@ -17,7 +17,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from zerorng import _torch_private
+from zerorng._compat.distributed import default_store, listed_group_count, unlisted_group
 from zerorng.comm._channel import Channel
 
 _GRACE = timedelta(seconds=30)  # A backend's watchdog comes after our own deadline, which can name the late rank.
@@ -71,11 +71,11 @@ def _make(channel: Channel, device: torch.device, timeout_s: float) -> dist.Proc
     if device.type == "cuda":  # NCCL's own wait for a missing rank can be neither timed nor aborted.
         channel.reduce(None, any, "the first use of NCCL", timeout_s)
     if device.type in ("cpu", "cuda"):
-        store = dist.PrefixStore(f"zerorng/{device.type}/{channel.token}", _torch_private.default_store())
-        return _torch_private.unlisted_group(store, channel.position, channel.size, device.type, timeout)
+        store = dist.PrefixStore(f"zerorng/{device.type}/{channel.token}", default_store())
+        return unlisted_group(store, channel.position, channel.size, device.type, timeout)
     members_only = channel.size < dist.get_world_size()
     channel.require_equal(
-        _torch_private.listed_group_count() if members_only else 0,
+        listed_group_count() if members_only else 0,
         "the number of process groups that they belong to",
         "Build the optimizer before making groups that hold only some of its ranks.",
     )

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._sharding.members import REPLICATED, ROLES, SPLIT, TRAINABLE_DTYPES, Member, real_numel
 from zerorng._sharding.plan import Dealer, sum_dtype
-from zerorng._torch_private import is_dtensor, local_tensor
 from zerorng.comm._limits import lane_numel
 
 

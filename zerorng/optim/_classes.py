@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from zerorng._torch_private import step_without_hooks
+from zerorng._compat.optimizers import step_without_hooks
 from zerorng.optim._options import ELEMENTS, TENSORS
 
 _optim = torch.optim

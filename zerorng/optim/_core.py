@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from zerorng._compat.distributed import group_timeout
+from zerorng._compat.tensors import local_tensor
 from zerorng._errors import PeerError, RankMismatchError
 from zerorng._messages import inform, warn
 from zerorng._sharding import topology
@@ -22,7 +24,6 @@ from zerorng._sharding.peers import Peers
 from zerorng._sharding.plan import Dealer
 from zerorng._sharding.store import Follower, Store
 from zerorng._sharding.weights import Weights
-from zerorng._torch_private import group_timeout, local_tensor
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._channel import Channel, open_channel
 from zerorng.comm._choice import choose_transport

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from zerorng._compat.tensors import local_tensor
 from zerorng._errors import RankMismatchError
 from zerorng._messages import name_ranks
 from zerorng._sharding.members import SPLIT, Member
 from zerorng._sharding.peers import Peers
-from zerorng._torch_private import local_tensor
 from zerorng.comm._bytes import as_bytes
 from zerorng.comm._channel import Channel
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from zerorng._compat.optimizers import step_without_hooks
 from zerorng._sharding.gradients import Gradients
 from zerorng._sharding.members import Member
 from zerorng._sharding.weights import Weights
-from zerorng._torch_private import step_without_hooks
 
 State = dict[torch.Tensor, dict[str, Any]]
 

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
-from zerorng._torch_private import outside_compiler, state_dict_hooks
+from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.optimizers import state_dict_hooks
 from zerorng.optim import _state_dict, _step
 from zerorng.optim._core import Core
 from zerorng.optim._report import StepReport

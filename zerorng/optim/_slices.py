@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from zerorng import _torch_private
+from zerorng._compat.callers import distributed_checkpoint_options
 from zerorng._sharding.members import Member
 from zerorng._sharding.weights import Weights
 from zerorng.comm._streams import SideStream
@@ -24,7 +24,7 @@ class StateDict(defaultdict[torch.Tensor, Any]):
 
     def __bool__(self) -> bool:
         # torch.distributed.checkpoint takes a hidden step on an optimizer whose state is empty.
-        options = _torch_private.distributed_checkpoint_options()
+        options = distributed_checkpoint_options()
         if options is not None and options.flatten_optimizer_state_dict:
             raise ValueError(
                 "flatten_optimizer_state_dict=True would load only the state that this rank holds already. "

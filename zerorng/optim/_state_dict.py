@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from zerorng import _torch_private
+from zerorng._compat.callers import distributed_checkpoint_options
+from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._sharding.members import Member
 from zerorng.optim._core import Core
 from zerorng.optim._slices import MASTER, StateSlice, element_range
@@ -30,7 +31,7 @@ def gather(core: Core) -> dict[str, Any]:
         for index, (member, part) in enumerate(zip(members, parts, strict=True)):
             if part.whole or part.sliced:
                 _fill(states.setdefault(index, {}), member, part, position)
-    if _torch_private.distributed_checkpoint_options() is not None:
+    if distributed_checkpoint_options() is not None:
         _add_blanks(core, states)
 
     groups = core.describe_groups()
@@ -65,9 +66,7 @@ def _add_blanks(core: Core, states: dict[int, dict[str, Any]]) -> None:
         if member.param.requires_grad:
             values = states.get(index) or core.inner.blank_state(member, core.groups[member.group])
             if member.needs_master and MASTER not in values:
-                values[MASTER] = (
-                    _torch_private.local_tensor(member.param).detach().to("cpu", torch.float32).contiguous()
-                )
+                values[MASTER] = local_tensor(member.param).detach().to("cpu", torch.float32).contiguous()
             states[index] = values
 
 
@@ -88,7 +87,7 @@ def load(core: Core, state_dict: dict[str, Any]) -> None:
                 f"The state dict has state for {list(unknown)[:5]}, which none of its groups lists. {_CURE}"
             )
         states = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
-        may_be_blank = _torch_private.distributed_checkpoint_options() is not None
+        may_be_blank = distributed_checkpoint_options() is not None
         parts = [_cut(core, member, values, may_be_blank) for member, values in zip(core.members, states, strict=True)]
         seed, clock = saved_groups[0].get(SEED), saved_groups[0].get(CLOCK)
         if seed is not None:
@@ -121,23 +120,20 @@ def _cut(core: Core, member: Member, values: dict[str, Any], may_be_blank: bool)
 
 def _is_blank(values: dict[str, Any]) -> bool:
     """Whether this is what `_add_blanks` makes for a parameter that has not been stepped."""
-    others = [_torch_private.local_tensor(values[key]) for key in sorted(values, key="step".__ne__) if key != MASTER]
+    others = [local_tensor(values[key]) for key in sorted(values, key="step".__ne__) if key != MASTER]
     return not any(v.any() if isinstance(v, torch.Tensor) else v for v in others)
 
 
 def _local_part(member: Member, key: str, value: torch.Tensor) -> torch.Tensor:
     """The part of a saved tensor that goes with this rank's part of a tensor-parallel parameter."""
     param: Any = member.param
-    if _torch_private.is_dtensor(value):
+    if is_dtensor(value):
         saved: Any = value
-        if (
-            _torch_private.is_dtensor(param)
-            and saved.device_mesh.get_coordinate() == param.device_mesh.get_coordinate()
-        ):
+        if is_dtensor(param) and saved.device_mesh.get_coordinate() == param.device_mesh.get_coordinate():
             value = saved.to_local()
         else:
             raise ValueError(f"{key!r} of {member.name} is another rank's part of a DTensor. Load each rank's own.")
-    elif _torch_private.is_dtensor(param) and value.shape == param.shape:
+    elif is_dtensor(param) and value.shape == param.shape:
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None).to_local()

@@ -6,12 +6,12 @@ import math
 import weakref
 from typing import Any
 
+from zerorng._compat.autograd import profiled
 from zerorng._errors import NonFiniteGradientError
 from zerorng._messages import warn
 from zerorng._sharding.agreement import STEP
 from zerorng._sharding.masks import where
 from zerorng._sharding.traffic import Traffic
-from zerorng._torch_private import profiled
 from zerorng.optim import _drift, _heap, _hyperparameters
 from zerorng.optim._core import Core
 from zerorng.optim._norm import norm_of_sum

@@ -1,0 +1,53 @@
+"""Autograd's engine: which backward pass is running, what it reaches, and when it ends."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# A number for the backward pass that is running on this thread, or -1.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def is_accumulating() -> bool:
+    """Whether autograd is adding a gradient to a leaf's `.grad` right now."""
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the outermost running backward pass ends, unless it raises.
+
+    Reentrant checkpointing runs a backward pass inside a node of another. The inner pass's callbacks run
+    while that node is still current, so we queue again from the node's post-hook.
+    """
+
+    def at_end() -> None:
+        node = torch._C._current_autograd_node()
+        if node is None:
+            callback()
+            return
+
+        def in_outer_pass(*_: Any) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = node.register_hook(in_outer_pass)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def will_get_gradient(param: torch.Tensor) -> bool:
+    """Whether the running backward pass reaches `param`. It can't see into reentrant checkpoints."""
+    if not param.requires_grad:
+        return False
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(param).node
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """`record_function`, at a fraction of its cost when no profiler is running."""
+    return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else contextlib.nullcontext()

@@ -1,0 +1,23 @@
+"""Keeping `torch.compile` out of zerorng's bookkeeping."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def outside_compiler(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep the compiler out of a hook and all that it calls. Unlike `outside_compiler`, it costs nothing a call."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

@@ -1,0 +1,49 @@
+"""Process groups' insides: the default store, timeouts, and groups outside torch's registry."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def default_store() -> dist.Store:
+    """The key-value store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
+    """The timeout that a process group was made with."""
+    group = group or dist.group.WORLD
+    for device in group._device_types if group is not None else ():
+        options = getattr(group._get_backend(device), "options", None)  # type: ignore[union-attr]
+        if options is not None:
+            return options._timeout
+    return dist.constants.default_pg_timeout
+
+
+def unlisted_group(store: dist.Store, rank: int, size: int, device_type: str, timeout: timedelta) -> dist.ProcessGroup:
+    """A gloo or NCCL group that torch does not keep in its registry: only its members take part in making it.
+
+    With gloo, `timeout` bounds connecting, and operations get a week, because the caller keeps their time.
+    With NCCL it is the watchdog's limit, and the first collective connects, without any.
+    """
+    backend: Any
+    if device_type == "cpu":
+        kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout)
+        backend._set_default_timeout(timedelta(weeks=1))
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device_type), kind, backend)
+    return group
+
+
+def listed_group_count() -> int:
+    """How many groups this rank belongs to. torch names a group made by its members alone after this number."""
+    return len(dist.distributed_c10d._world.pg_names)

@@ -1,0 +1,19 @@
+"""The hook tables of `torch.optim.Optimizer`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """Step an inner optimizer without firing the global step hooks, which its wrapper has fired already."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
+    """An optimizer's hooks for `event`: `state_dict` or `load_state_dict`, then `_pre` or `_post`."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())

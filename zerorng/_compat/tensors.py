@@ -1,0 +1,52 @@
+"""Tensors' insides: wrapper subclasses, storages, version counters and DTensors."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+
+def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of the tensor subclass `cls` that owns no memory."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether the CPU's allocator gave this tensor all of its storage, and no other tensor shares it."""
+    storage = tensor.untyped_storage()
+    is_whole = tensor.is_cpu and storage.resizable() and storage.nbytes() == tensor.nbytes
+    return is_whole and torch._C._storage_Use_Count(storage._cdata) == 2  # The second user is `storage`.
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that grows with each write to `tensor`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_dtensor(tensor: object) -> bool:
+    """`isinstance(tensor, DTensor)`, without paying for the import in programs that have none."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own part, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def managed_by_fsdp(params: list[torch.Tensor]) -> bool:
+    """Whether either generation of FSDP has taken one of `params`."""
+    if any(hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param") for param in params):
+        return True
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    sharded = {id(p) for module in _module_state_mapping if isinstance(module, FSDPModule) for p in module.parameters()}
+    return any(id(param) in sharded for param in params)
