@@ -59,7 +59,7 @@ def private_group(channel: Channel, device: torch.device, timeout_s: float) -> d
     if device.type not in groups.by_kind:
         groups.by_kind[device.type] = _make(channel, device, timeout_s)
     group = groups.by_kind[device.type]
-    if device.type == "cuda" and timeout_s > groups.watchdog_s:
+    if timeout_s > groups.watchdog_s and dist.get_default_backend_for_device(device) == "nccl":
         # Only the watchdog can end a program that waits for a stalled peer in a read of its own, such as `item()`.
         groups.watchdog_s = timeout_s
         group.set_timeout(timedelta(seconds=timeout_s) + _GRACE)
@@ -67,10 +67,10 @@ def private_group(channel: Channel, device: torch.device, timeout_s: float) -> d
 
 
 def _make(channel: Channel, device: torch.device, timeout_s: float) -> dist.ProcessGroup:
-    timeout = timedelta(seconds=max(timeout_s, 30.0))
-    if device.type == "cuda":  # NCCL's own wait for a missing rank can be neither timed nor aborted.
+    backend, timeout = dist.get_default_backend_for_device(device), timedelta(seconds=max(timeout_s, 30.0))
+    if backend == "nccl":  # NCCL's own wait for a missing rank can be neither timed nor aborted.
         channel.reduce(None, any, "the first use of NCCL", timeout_s)
-    if device.type in ("cpu", "cuda"):
+    if device.type == "cpu" or backend == "nccl":
         store = dist.PrefixStore(f"zerorng/{device.type}/{channel.token}", default_store())
         return unlisted_group(store, channel.position, channel.size, device.type, timeout)
     members_only = channel.size < dist.get_world_size()
@@ -81,11 +81,7 @@ def _make(channel: Channel, device: torch.device, timeout_s: float) -> dist.Proc
     )
     order: dict[str, Any] = {} if list(channel.ranks) == sorted(channel.ranks) else {"sort_ranks": False}
     group: dist.ProcessGroup = dist.new_group(
-        list(channel.ranks),
-        timeout + _GRACE,
-        backend=dist.get_default_backend_for_device(device),
-        use_local_synchronization=members_only,
-        **order,
+        list(channel.ranks), timeout + _GRACE, backend=backend, use_local_synchronization=members_only, **order
     )
     return group
 
