@@ -2,17 +2,24 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 SUITES ?= step
+PROGRAMS ?= 2000
+TRANSPORTS := shared_memory sockets process_group
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test sweep $(addprefix sweep-,$(TRANSPORTS)) lint bench clean
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses 2
+
+sweep: $(addprefix sweep-,$(TRANSPORTS))
+
+$(addprefix sweep-,$(TRANSPORTS)): sweep-%: .venv/has-dev
+	ZERORNG_PROGRAMS=$(PROGRAMS) ZERORNG_PROGRAMS_TRANSPORT=$* $(BIN)/python -m pytest -s tests/programs/test_machine.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

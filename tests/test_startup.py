@@ -1,7 +1,5 @@
 import logging
 import random
-import subprocess
-import sys
 import time
 import warnings
 
@@ -11,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import zerorng
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run_python
 from tests.twins import assert_same_everywhere, gathered, rank
 from zerorng._compat.distributed import default_store
 from zerorng._layout import ranks_along
@@ -100,7 +98,7 @@ assert facts() == before and not torch.distributed.is_initialized()
 heavy = {"torch._dynamo", "torch.distributed.tensor", "triton", "transformers", "accelerate", "lightning"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    result = run_python("-c", program)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 

@@ -5,8 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -15,7 +13,7 @@ import torch.distributed as dist
 
 import zerorng
 from tests.checkpoint.support import build, refusal, same, snapshot, train
-from tests.ranks import Died, run_ranks
+from tests.ranks import Died, run_python, run_ranks
 from zerorng._checkpoint import datafile
 
 FILE_OPERATIONS = ("mkdir", "open", "write", "fsync", "replace", "rename", "unlink", "rmdir")
@@ -182,9 +180,7 @@ def test_an_optimizer_whose_step_failed_is_not_saved(tmp_path):
 
 
 def _run_module(*arguments):
-    result = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True, timeout=280)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return run_python("-m", *arguments, limit_s=280).stdout
 
 
 def test_kills_at_random_moments_lose_nothing():

@@ -4,15 +4,13 @@ import contextlib
 import io
 import math
 import os
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.ranks import run_ranks
+from tests.ranks import run_python, run_ranks
 from zerorng import _ops
 from zerorng._cli import doctor
 from zerorng._cli.main import main
@@ -27,8 +25,7 @@ def examine(*arguments):
 
 
 def test_alone():
-    command = [sys.executable, "-m", "zerorng", "doctor"]
-    ran = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    ran = run_python("-m", "zerorng", "doctor")
     assert torch.__version__ in ran.stdout and "none, because there is one replica" in ran.stdout
     assert ran.stdout.count(" ok ") == 2 and ran.stdout.count("GB/s") == 3
 

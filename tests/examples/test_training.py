@@ -5,11 +5,8 @@ import json
 import math
 import os
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
-import psutil
 import pytest
 import torch.distributed as dist
 
@@ -18,19 +15,10 @@ from examples.gpt.__main__ import main
 from examples.gpt.options import SETTINGS, parse
 from examples.gpt.text import load_corpus
 from examples.gpt.train import Trainer
-from tests.ranks import run_ranks
+from tests.ranks import run_python, run_ranks, start_python, torchrun
 
-ROOT = Path(__file__).parents[2]
-PYTHON = [sys.executable, "-m", "examples.gpt"]
-TORCHRUN = [
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-]
-TORCHRUN += PYTHON[1:]
+EXAMPLE = ["-m", "examples.gpt"]
+DEFAULT_THREADS = {"OMP_NUM_THREADS": None}
 SMALL = ["--layers=1", "--width=32", "--context=16", "--lr=1e-2", "--device=cpu"]
 
 
@@ -83,29 +71,11 @@ def results(folder):
     return json.loads((folder / "results.json").read_text())
 
 
-def launch(command, *arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    return subprocess.Popen(
-        [*command, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-
-
-def finish(process):
-    try:
-        return process.communicate(timeout=120)[0]
-    finally:
-        if process.poll() is None:
-            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
-                member.kill()
-
-
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    process = launch(PYTHON, *RUN, f"--out={folder}", "--save-every=25")
-    output = finish(process)
-    assert process.returncode == 0, output
-    return folder, output
+    ran = run_python(*EXAMPLE, *RUN, f"--out={folder}", "--save-every=25", env=DEFAULT_THREADS)
+    return folder, ran.stdout + ran.stderr
 
 
 def test_under_plain_python_it_learns_and_reports(unbroken):
@@ -162,20 +132,21 @@ def aborted(arguments, step):
 
 
 def test_sigterm_to_torchrun_saves(tmp_path):
-    process = launch(TORCHRUN, *SMALL, "--steps=100000", "--save-every=0", f"--out={tmp_path}")
-    for line in process.stdout:
-        if "tokens/s" in line:
-            break
-    process.terminate()
-    output = finish(process)
+    arguments = [*SMALL, "--steps=100000", "--save-every=0", f"--out={tmp_path}"]
+    with start_python(*torchrun(2), *EXAMPLE, *arguments, env=DEFAULT_THREADS) as job:
+        for line in job.stdout:
+            if "tokens/s" in line:
+                break
+        job.terminate()
+        output = job.communicate()[0]
     assert output.count("Saved after step") == 1, output
     assert os.listdir(tmp_path / "checkpoints") == ["unfinished"]
 
 
 def test_under_torchrun_a_bad_file_gets_one_line(tmp_path):
-    process = launch(TORCHRUN, f"--data={tmp_path / 'absent.txt'}")
-    output = finish(process)
-    assert process.returncode != 0
+    ran = run_python(*torchrun(2), *EXAMPLE, f"--data={tmp_path / 'absent.txt'}", env=DEFAULT_THREADS, check=False)
+    output = ran.stdout + ran.stderr
+    assert ran.returncode != 0
     assert output.count("absent.txt can't be read") == 1, output
     assert 'examples/gpt/__main__.py", line' not in output
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from tests.programs.model import HALVES
 from tests.programs.oracle import HALF_ROUNDING, Oracle
-from tests.programs.pool import Pool
+from tests.programs.player import TIMEOUT_S, play_on_rank
+from tests.ranks import Pool
 
 BLIND_EDIT_CURE = "every rank must clear, clip, scale and assign it alike"
 _pools = {size: Pool(size) for size in (2, 3)}
@@ -29,7 +30,8 @@ def check(setup, operations):
 def judge(oracle):
     """Play on real ranks what the oracle has played."""
     try:
-        return _judge(oracle, _pools[oracle.setup.size].play(oracle.setup, oracle.operations))
+        replies = _pools[oracle.setup.size].run(play_on_rank, oracle.setup, oracle.operations, limit_s=TIMEOUT_S + 40)
+        return _judge(oracle, replies)
     except AssertionError as error:
         lines = "".join(f"    {operation!r},\n" for operation in oracle.operations)
         error.add_note(f"To play it again:\ncheck({oracle.setup!r}, [\n{lines}])")

@@ -5,6 +5,7 @@ pace, since stopping them after each operation would hide the faults of ranks th
 """
 
 import collections
+import os
 import sys
 from random import Random
 
@@ -15,6 +16,9 @@ from tests.programs.judge import judge
 from tests.programs.model import LAYERS, STYLES, Pass
 from tests.programs.oracle import Oracle
 from tests.programs.player import RECIPES, Recipe, Setup
+
+TRANSPORTS = ("shared_memory", "sockets", "process_group")
+FORCED_TRANSPORT = os.environ.get("ZERORNG_PROGRAMS_TRANSPORT", "")
 
 
 class Programs(RuleBasedStateMachine):
@@ -62,8 +66,9 @@ class Programs(RuleBasedStateMachine):
         return self.random.random() < chance
 
     def recipe(self):
+        transport = self.pick(*TRANSPORTS)  # Drawn even if one is forced, so that a seed gives the same programs.
         options = {
-            "transport": self.pick("shared_memory", "sockets", "process_group"),
+            "transport": FORCED_TRANSPORT or transport,
             "max_chunk_bytes": self.pick(None, None, None, 4099, 4099, 1999, 1999, 1000, 517),
             "max_grad_norm": self.pick(None, None, 0.75),
             "nonfinite": self.pick(None, None, None, "raise"),

@@ -5,8 +5,10 @@ A program is a `Setup` and a list of `(method name, *arguments)`. What a method 
 
 import contextlib
 import copy
+import logging
 import os
 import traceback
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -279,9 +281,11 @@ def snapshot(value):
     return value
 
 
-def play_on_rank(rank, setup, operations):
+def play_on_rank(setup, operations):
     """What each operation returned, and the error that ended the program early, if any."""
-    player, results, error = Rank(setup, rank), [], None
+    warnings.simplefilter("ignore")
+    logging.getLogger("zerorng").setLevel(logging.ERROR)
+    player, results, error = Rank(setup, torch.distributed.get_rank()), [], None
     try:
         for operation in operations:
             results.append(snapshot(player.play(operation)))

@@ -1,6 +1,7 @@
 """Random programs on real ranks against plain torch.
 
-ZERORNG_PROGRAMS sets how many are played, and ZERORNG_PROGRAMS_SEED picks other ones.
+ZERORNG_PROGRAMS sets how many are played, and ZERORNG_PROGRAMS_SEED picks other ones. Each optimizer draws its
+transport, unless ZERORNG_PROGRAMS_TRANSPORT names one for all.
 """
 
 import os
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from tests.programs.machine import Programs
+from tests.programs.machine import FORCED_TRANSPORT, TRANSPORTS, Programs
 
 COUNT = int(os.environ.get("ZERORNG_PROGRAMS", "100"))
 SEED = int(os.environ.get("ZERORNG_PROGRAMS_SEED", "0"))
@@ -27,6 +28,7 @@ SETTINGS = settings(
 @pytest.mark.timeout(300 + 2 * COUNT)
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_random_programs_match_plain_torch_or_are_refused_by_all_ranks():
+    assert FORCED_TRANSPORT in ("", *TRANSPORTS), f"ZERORNG_PROGRAMS_TRANSPORT must be one of {TRANSPORTS}"
     run_state_machine_as_test(seed(SEED)(Programs), settings=SETTINGS)
     outcomes = Programs.outcomes
     print(dict(outcomes), dict(Programs.played))
