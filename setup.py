@@ -8,7 +8,7 @@ from typing import Any
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-# No fused multiply-add and no fast math: every instruction set must round exactly as the plain-torch twins do.
+# No fused multiply-add and no fast math: every instruction set must round exactly as the reference kernels do.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
 
 
@@ -31,7 +31,7 @@ native = Extension(
     extra_link_args=["-pthread"],
     language="c++",
     py_limited_api=True,
-    optional=True,  # Without a compiler the install succeeds, and the plain-torch twins run.
+    optional=True,  # Without a compiler the install succeeds, and the plain-torch reference kernels run.
 )
 
 setup(ext_modules=[native], cmdclass={"build_ext": AtomicBuild}, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -21,12 +21,8 @@ from zerorng import _ops as ops
 Call = Callable[[], object]
 TINY_PIECES, TINY_NUMEL = 2000, 100
 FP32, BF16 = torch.float32, torch.bfloat16
-ADAMW = ops.adam_coefficients(
-    lr=1e-3, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.1, decoupled=True, maximize=False, step=10
-)
-SGD = ops.sgd_coefficients(
-    lr=1e-3, momentum=0.9, dampening=0, weight_decay=0, nesterov=False, maximize=False, first_step=False
-)
+ADAMW = ops.ADAM.coefficients(torch.optim.AdamW([torch.zeros(1)], betas=(0.9, 0.99), weight_decay=0.1).defaults, 10)
+SGD = ops.SGD.coefficients(torch.optim.SGD([torch.zeros(1)], lr=1e-3, momentum=0.9).defaults, 10)
 
 
 class Workload:
@@ -52,14 +48,16 @@ class Workload:
     def ordered_sum(self, with_squares: bool) -> Call:
         rows, fresh = np.array([-1, 0]), np.ones(self.count, dtype=np.bool_)
         own, squares = self.table(), ops.Squares(1, self.device) if with_squares else None
-        return functools.partial(ops.ordered_sum, self.table(), self.pieces, self.buffer(), rows, fresh, own, squares)
+        return functools.partial(ops.Sums(self.table(), fresh, squares).add, self.pieces, self.buffer(), rows, own)
 
     def sum_squares(self) -> Call:
         return functools.partial(ops.sum_squares, self.table(), self.pieces, ops.Squares(1, self.device))
 
-    def update(self, kind: str, row: tuple[float, ...], dtype: torch.dtype) -> Call:
-        tables = ops.UpdateTables(self.table(dtype), *(self.table() for _ in range(4)))
-        return functools.partial(ops.update, kind, tables, self.pieces, np.array([row]), self.zeros, 3.0, 0.5)
+    def update(self, rule: ops.Rule, row: tuple[float, ...], dtype: torch.dtype) -> Call:
+        state = tuple(self.table() for _ in range(rule.state_count))
+        tables = ops.UpdateTables(self.table(dtype), self.table(), self.table(), state)
+        update = ops.Update(rule, tables, np.array([row]), self.zeros, ops.Scale(3.0, 0.5))
+        return functools.partial(update.apply, self.pieces)
 
 
 # A kernel's name, the bytes that it moves for one element, and its call.
@@ -70,9 +68,9 @@ KERNELS: list[tuple[str, int, Callable[[Workload], Call]]] = [
     ("sum of 2 rows", 12, lambda work: work.ordered_sum(False)),
     ("sum of 2 rows, norm", 12, lambda work: work.ordered_sum(True)),
     ("norm", 4, lambda work: work.sum_squares()),
-    ("AdamW fp32", 28, lambda work: work.update("adam", ADAMW, FP32)),
-    ("AdamW bf16", 32, lambda work: work.update("adam", ADAMW, BF16)),
-    ("SGD momentum fp32", 20, lambda work: work.update("sgd", SGD, FP32)),
+    ("AdamW fp32", 28, lambda work: work.update(ops.ADAM, ADAMW, FP32)),
+    ("AdamW bf16", 32, lambda work: work.update(ops.ADAM, ADAMW, BF16)),
+    ("SGD momentum fp32", 20, lambda work: work.update(ops.SGD, SGD, FP32)),
 ]
 
 

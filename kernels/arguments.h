@@ -63,7 +63,7 @@ class Array {
 };
 
 struct Piece {
-    int64_t index, start, numel, lane, offset;
+    int64_t index, start, numel, segment, offset;
 };
 
 struct Slot {
@@ -110,12 +110,12 @@ struct Buffer {
 
     Dtype dtype() const { return Dtype(code); }
 
-    Span find(const Piece& piece, int64_t lane_start) const {
-        if (!within(lane_start, piece.offset, numel) || !within(lane_start + piece.offset, piece.numel, numel)) {
-            refuse("A piece of ", piece.numel, " elements at ", lane_start, " + ", piece.offset,
+    Span find(const Piece& piece, int64_t segment_start) const {
+        if (!within(segment_start, piece.offset, numel) || !within(segment_start + piece.offset, piece.numel, numel)) {
+            refuse("A piece of ", piece.numel, " elements at ", segment_start, " + ", piece.offset,
                    " lies outside the buffer, which holds ", numel, ".");
         }
-        return Span{reinterpret_cast<char*>(address), dtype()}.from(lane_start + piece.offset);
+        return Span{reinterpret_cast<char*>(address), dtype()}.from(segment_start + piece.offset);
     }
 };
 

@@ -16,19 +16,20 @@ inline double now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// The connection to the rank at `position` is of no more use.
+// The connection to the peer `group_rank` is of no more use.
 struct Broken {
-    int position;
+    int group_rank;
     std::string reason;
 };
 
-// One piece of a lane, in the tensor that it comes from or goes to. A gradient that this rank lacks is absent.
+// One piece of a segment, in the tensor that it comes from or goes to. A gradient that this rank lacks is absent.
 struct Part {
     Span tensor;
     int64_t offset, numel;
 };
 
-struct Lane {
+// The part of a chunk that one rank owns.
+struct Segment {
     std::vector<Part> parts;
     int64_t start = 0, width = 0;  // `start` is the sum of the widths before it.
 
@@ -46,7 +47,7 @@ struct Lane {
     }
 };
 
-// A chunk of gradients has `sums` for this rank's lane. A chunk of parameters `gathers`, and has `changes` for it.
+// A chunk of gradients has `sums` for this rank's segment. A chunk of parameters `gathers`, and has `changes` for it.
 struct Chunk {
     struct Changed {
         Change change;
@@ -55,21 +56,21 @@ struct Chunk {
 
     bool gathers;
     Dtype dtype;
-    std::vector<Lane> lanes;
+    std::vector<Segment> segments;
     Work<Sum> sums;
     Work<Changed> changes;
     uint32_t number = 0;  // Counts a link's chunks from 1, and wraps around.
-    Span own_row;         // A copy of this rank's lane of gradients, once their tensors are gone.
+    Span own_row;         // A copy of this rank's segment of gradients, once their tensors are gone.
 
-    int64_t bytes() const { return (lanes.back().start + lanes.back().width) * itemsize(dtype); }
+    int64_t bytes() const { return (segments.back().start + segments.back().width) * itemsize(dtype); }
 
-    // Updates this rank's lane. If `to` is given, each stretch is copied there while it is in the L1 cache.
+    // Updates this rank's segment. If `to` is given, each tile is copied there while it is in the L1 cache.
     void update(Span to, int threads) const {
         changes.run(threads, [&](const Changed& job, int64_t from, int64_t numel, RowSum&) {
             if (!to) return job.change.apply(from, numel);
             Writer writer(to.from(job.part.offset + from), numel);
-            for (int64_t done = 0; done < numel; done += kStretchNumel) {
-                const int64_t count = std::min(kStretchNumel, numel - done);
+            for (int64_t done = 0; done < numel; done += kTileNumel) {
+                const int64_t count = std::min(kTileNumel, numel - done);
                 job.change.apply(from + done, count);
                 writer.copy(done, job.part.tensor.from(from + done), count);
             }
@@ -79,7 +80,7 @@ struct Chunk {
 
 class Link {
   public:
-    Link(int position, int size, int64_t most_bytes) : position(position), size(size), most_bytes(most_bytes) {}
+    Link(int group_rank, int size, int64_t most_bytes) : group_rank(group_rank), size(size), most_bytes(most_bytes) {}
     virtual ~Link() = default;
 
     void add(Chunk chunk) {
@@ -116,8 +117,8 @@ class Link {
     // Keeps chunks moving while no call of `advance` does, until the link is closed.
     virtual void serve() {}
 
-    const int position, size;
-    const int64_t most_bytes;  // of a chunk's lanes together
+    const int group_rank, size;
+    const int64_t most_bytes;  // of a chunk's segments together
     bool is_closed = false;
 
   protected:
@@ -138,8 +139,8 @@ class Link {
 };
 
 #if defined(__linux__)
-std::unique_ptr<Link> ring_link(int position, int size, char* memory, int64_t slot_bytes, double spin_s);
-std::unique_ptr<Link> socket_link(int position, std::vector<int> descriptors);
+std::unique_ptr<Link> shm_link(int group_rank, int size, char* memory, int64_t slot_bytes, double spin_s);
+std::unique_ptr<Link> socket_link(int group_rank, std::vector<int> descriptors);
 #endif
 
 }  // namespace zerorng

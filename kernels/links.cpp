@@ -19,53 +19,54 @@ int parse_link(PyObject* capsule, void* link) {
     return (*static_cast<Link**>(link) = static_cast<Link*>(PyCapsule_GetPointer(capsule, kCapsuleName))) != nullptr;
 }
 
-void check_position(int position, int64_t size) {
-    if (position < 0 || position >= size) refuse("Position ", position, " is not one of ", size, " ranks.");
+void check_group_rank(int group_rank, int64_t size) {
+    if (group_rank < 0 || group_rank >= size) refuse("Group rank ", group_rank, " is not one of ", size, " ranks.");
 }
 
-PyObject* make_ring_link(PyObject* args) {
-    int position, size;
+PyObject* make_shm_link(PyObject* args) {
+    int group_rank, size;
     Array<char> memory("memory");
     long long slot_bytes;
     double spin_s;
-    if (!PyArg_ParseTuple(args, "iiO&Ld", &position, &size, memory.parse, &memory, &slot_bytes, &spin_s)) return nullptr;
-    check_position(position, size);
-    constexpr int64_t kLine = 64;
-    const bool is_aligned = slot_bytes % kLine == 0 && reinterpret_cast<uintptr_t>(memory.begin()) % kLine == 0;
-    if (!is_aligned || slot_bytes <= 0 || slot_bytes > (memory.size() / size - 2 * kLine) / kInFlight) {
+    if (!PyArg_ParseTuple(args, "iiO&Ld", &group_rank, &size, memory.parse, &memory, &slot_bytes, &spin_s)) {
+        return nullptr;
+    }
+    check_group_rank(group_rank, size);
+    const bool is_aligned = (slot_bytes | reinterpret_cast<uintptr_t>(memory.begin())) % kLineBytes == 0;
+    if (!is_aligned || slot_bytes <= 0 || slot_bytes > (memory.size() / size - 2 * kLineBytes) / kInFlight) {
         refuse(memory.size(), " bytes don't hold aligned slots of ", int64_t{slot_bytes}, " for ", size, " ranks.");
     }
-    return wrap(ring_link(position, size, memory.begin(), slot_bytes, spin_s));
+    return wrap(shm_link(group_rank, size, memory.begin(), slot_bytes, spin_s));
 }
 
 PyObject* make_socket_link(PyObject* args) {
-    int position;
+    int group_rank;
     Indices descriptors("descriptors");
-    if (!PyArg_ParseTuple(args, "iO&", &position, descriptors.parse, &descriptors)) return nullptr;
-    check_position(position, descriptors.size());
-    return wrap(socket_link(position, {descriptors.begin(), descriptors.end()}));
+    if (!PyArg_ParseTuple(args, "iO&", &group_rank, descriptors.parse, &descriptors)) return nullptr;
+    check_group_rank(group_rank, descriptors.size());
+    return wrap(socket_link(group_rank, {descriptors.begin(), descriptors.end()}));
 }
 
-// Sorts the pieces into lanes and queues them. `visit` sees those of this rank's lane.
+// Sorts the pieces into segments and queues them. `visit` sees those of this rank's segment.
 template <class Visit>
 void queue(Link& link, bool gathers, Dtype dtype, const Table& table, const Pieces& pieces, const Visit& visit) {
     if (link.is_closed) refuse("The link is closed.");
     if (dtype < Dtype::float16 || dtype > Dtype::float64) refuse("A chunk can't hold ", dtype, ".");
-    Chunk chunk{gathers, dtype, std::vector<Lane>(link.size)};
+    Chunk chunk{gathers, dtype, std::vector<Segment>(link.size)};
     for (const Piece& piece : pieces) {
         if (piece.numel == 0) continue;
-        check_position(piece.lane, link.size);
-        Lane& lane = chunk.lanes[piece.lane];
-        if (piece.offset != lane.width || !within(piece.offset, piece.numel, INT64_MAX / 16 / link.size)) {
-            refuse("A piece of ", piece.numel, " elements at ", piece.offset, " does not continue its lane.");
+        check_group_rank(piece.segment, link.size);
+        Segment& segment = chunk.segments[piece.segment];
+        if (piece.offset != segment.width || !within(piece.offset, piece.numel, INT64_MAX / 16 / link.size)) {
+            refuse("A piece of ", piece.numel, " elements at ", piece.offset, " does not continue its segment.");
         }
         const Span tensor = gathers ? table.require(piece, dtype) : table.find_as(piece, dtype);
-        lane.parts.push_back({tensor, piece.offset, piece.numel});
-        lane.width += piece.numel;
-        if (piece.lane == link.position) visit(chunk, piece, lane.parts.back());
+        segment.parts.push_back({tensor, piece.offset, piece.numel});
+        segment.width += piece.numel;
+        if (piece.segment == link.group_rank) visit(chunk, piece, segment.parts.back());
     }
-    for (int lane = 1; lane < link.size; ++lane) {
-        chunk.lanes[lane].start = chunk.lanes[lane - 1].start + chunk.lanes[lane - 1].width;
+    for (int segment = 1; segment < link.size; ++segment) {
+        chunk.segments[segment].start = chunk.segments[segment - 1].start + chunk.segments[segment - 1].width;
     }
     if (chunk.bytes() > link.most_bytes) refuse("A chunk of ", chunk.bytes(), " bytes exceeds ", link.most_bytes, ".");
     link.add(std::move(chunk));
@@ -114,7 +115,7 @@ PyObject* advance(PyObject* args) {
         const Unlocked unlocked;
         left = link->advance(drain, threads, now() + seconds);
     } catch (const Broken& broken) {
-        return Py_BuildValue("is", broken.position, broken.reason.c_str());
+        return Py_BuildValue("is", broken.group_rank, broken.reason.c_str());
     }
     return PyLong_FromLongLong(left);
 }
@@ -136,7 +137,7 @@ using namespace zerorng;
 
 PyMethodDef link_methods[] = {
 #if defined(__linux__)
-    {"ring_link", method<make_ring_link>, METH_VARARGS, "A link through shared memory."},
+    {"shm_link", method<make_shm_link>, METH_VARARGS, "A link through shared memory."},
     {"socket_link", method<make_socket_link>, METH_VARARGS, "A link over sockets."},
     {"queue_scatter", method<queue_scatter>, METH_VARARGS, "Queue a chunk of gradients, to be added by their owners."},
     {"queue_gather", method<queue_gather>, METH_VARARGS, "Queue a chunk of parameters, to be updated and shared."},

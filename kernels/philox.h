@@ -1,4 +1,5 @@
-// Dropout on Philox4x32-10, for each instruction set. zerorng/_ops/dropout.py states the rule. Nothing here needs Python.
+// Dropout on Philox4x32-10, for each instruction set. zerorng/_ops/dropout.py defines the mask.
+// Nothing here needs Python.
 #pragma once
 
 #include "lanes.h"

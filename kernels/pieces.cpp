@@ -9,11 +9,11 @@ template <bool kPack>
 bool move(PyObject* args) {
     Table table("table");
     Pieces pieces("pieces");
-    Indices lane_starts("lane_starts");
+    Indices segment_starts("segment_starts");
     Buffer buffer;
     int threads;
     if (!PyArg_ParseTuple(args, "O&O&(LLL)O&i", table.parse, &table, pieces.parse, &pieces, &buffer.address,
-                          &buffer.code, &buffer.numel, lane_starts.parse, &lane_starts, &threads)) {
+                          &buffer.code, &buffer.numel, segment_starts.parse, &segment_starts, &threads)) {
         return false;
     }
     struct Copy {
@@ -21,8 +21,8 @@ bool move(PyObject* args) {
     };
     Work<Copy> work;
     for (const Piece& piece : pieces) {
-        if (piece.numel == 0 || lane_starts.at(piece.lane) < 0) continue;
-        const Span flat = buffer.find(piece, lane_starts.at(piece.lane));
+        if (piece.numel == 0 || segment_starts.at(piece.segment) < 0) continue;
+        const Span flat = buffer.find(piece, segment_starts.at(piece.segment));
         if (kPack) {
             work.add({flat, table.find_as(piece, flat.dtype)}, piece.numel);
         } else if (table.find(piece)) {
@@ -121,6 +121,6 @@ PyMethodDef piece_methods[] = {
     {"unpack", method<move<false>>, METH_VARARGS, "Copy pieces from a buffer to a table."},
     {"ordered_sum", method<ordered_sum>, METH_VARARGS, "Add a buffer's rows to shards, in order."},
     {"sum_squares", method<sum_squares>, METH_VARARGS, "Add the squares of pieces to exact accumulators."},
-    {"update", method<update>, METH_VARARGS, "The fused Adam, AdamW or SGD update."},
+    {"update", method<update>, METH_VARARGS, "One step of a fused optimizer."},
     {nullptr, nullptr, 0, nullptr},
 };

@@ -23,13 +23,13 @@ constexpr auto kGrace = std::chrono::milliseconds(2);
 constexpr int kIdlePollMs = 20;
 constexpr int kMostVectors = 256;
 
-// Goes before every lane that is not empty, so that ranks that are out of step can't mistake one chunk for another.
+// Goes before every segment that is not empty, so that ranks that are out of step can't mistake one chunk for another.
 struct Header {
     uint32_t number, kind;
     int64_t width;
 
-    static Header of(const Chunk& chunk, int lane) {
-        return {chunk.number, 2 * uint32_t(chunk.dtype) + chunk.gathers, chunk.lanes[lane].width};
+    static Header of(const Chunk& chunk, int segment) {
+        return {chunk.number, 2 * uint32_t(chunk.dtype) + chunk.gathers, chunk.segments[segment].width};
     }
     bool operator!=(const Header& other) const { return std::memcmp(this, &other, sizeof other) != 0; }
 };
@@ -38,20 +38,19 @@ struct Header {
 struct Flight {
     std::vector<Header> sent, received;
     std::unique_ptr<char[]> memory;
-    int64_t capacity = 0, segments_left = 0;
+    int64_t capacity = 0, transfers_left = 0;
 
     char* reserve(int64_t bytes) {
-        constexpr int64_t kLine = 64;
         if (!memory || bytes > capacity) {
-            memory.reset(new char[bytes + kLine]);
+            memory.reset(new char[bytes + kLineBytes]);
             capacity = bytes;
         }
-        return memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kLine;
+        return memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kLineBytes;
     }
 };
 
 // Bytes to send or receive. Those of a gradient have a `home` in their flight's memory, to move to if they must.
-struct Segment {
+struct Transfer {
     char *data, *home;
     int64_t bytes;
     Flight* flight;
@@ -59,13 +58,13 @@ struct Segment {
 
 struct Peer {
     int descriptor;
-    std::deque<Segment> out, in;
+    std::deque<Transfer> out, in;
 };
 
 class SocketLink : public Link {
   public:
-    SocketLink(int position, const std::vector<int>& descriptors)
-        : Link(position, int(descriptors.size()), INT64_MAX), rows(size) {
+    SocketLink(int group_rank, const std::vector<int>& descriptors)
+        : Link(group_rank, int(descriptors.size()), INT64_MAX), rows(size) {
         for (const int descriptor : descriptors) peers.push_back({descriptor, {}, {}});
         for (Flight& flight : flights) flight.sent.resize(size), flight.received.resize(size);
     }
@@ -115,14 +114,14 @@ class SocketLink : public Link {
   private:
     bool start(Chunk& chunk, int threads) override {
         Flight& flight = flight_of(chunk);
-        const Lane& own = chunk.lanes[position];
+        const Segment& own = chunk.segments[group_rank];
         if (chunk.gathers) {
             chunk.update({}, threads);
         } else {
             flight.reserve(chunk.bytes() + size * own.width * itemsize(chunk.dtype));
         }
         for (int turn = 1; turn < size; ++turn) {  // Each rank begins with another peer.
-            const int peer = (position + turn) % size;
+            const int peer = (group_rank + turn) % size;
             post_send(chunk, peer);
             post_receive(chunk, peer);
             send(peer);
@@ -136,13 +135,13 @@ class SocketLink : public Link {
             send(peer);
             receive(peer, &flight);
         }
-        if (flight.segments_left) return false;
+        if (flight.transfers_left) return false;
         for (int peer = 0; peer < size; ++peer) {
-            const Header expected = Header::of(chunk, chunk.gathers ? peer : position);
-            if (peer != position && expected.width && flight.received[peer] != expected) {
+            const Header expected = Header::of(chunk, chunk.gathers ? peer : group_rank);
+            if (peer != group_rank && expected.width && flight.received[peer] != expected) {
                 throw Broken{peer, "it sent another chunk than the one that was due"};
             }
-            if (!chunk.gathers) rows[peer] = peer == position ? chunk.own_row : inbox(chunk, peer);
+            if (!chunk.gathers) rows[peer] = peer == group_rank ? chunk.own_row : inbox(chunk, peer);
         }
         add_in_order(chunk.sums, rows, threads);
         return true;
@@ -159,13 +158,13 @@ class SocketLink : public Link {
         }
         for (Chunk& chunk : flying) {
             if (chunk.own_row) continue;
-            chunk.own_row = outbox(chunk, position);
-            chunk.lanes[position].pack(chunk.own_row);
+            chunk.own_row = outbox(chunk, group_rank);
+            chunk.segments[group_rank].pack(chunk.own_row);
         }
         for (Peer& peer : peers) {
-            for (Segment& segment : peer.out) {
-                if (segment.data == segment.home) continue;
-                segment.data = static_cast<char*>(std::memcpy(segment.home, segment.data, segment.bytes));
+            for (Transfer& transfer : peer.out) {
+                if (transfer.data == transfer.home) continue;
+                transfer.data = static_cast<char*>(std::memcpy(transfer.home, transfer.data, transfer.bytes));
             }
             is_parked |= !peer.out.empty() || !peer.in.empty();
         }
@@ -174,12 +173,12 @@ class SocketLink : public Link {
 
     void post_send(const Chunk& chunk, int peer) {
         Flight& flight = flight_of(chunk);
-        const int lane = chunk.gathers ? position : peer;
-        if (!chunk.lanes[lane].width) return;
-        flight.sent[peer] = Header::of(chunk, lane);
+        const int segment = chunk.gathers ? group_rank : peer;
+        if (!chunk.segments[segment].width) return;
+        flight.sent[peer] = Header::of(chunk, segment);
         post(peers[peer].out, flight, &flight.sent[peer], sizeof(Header));
-        for (const Part& part : chunk.lanes[lane].parts) {
-            const Span home = chunk.gathers ? part.tensor : outbox(chunk, lane).from(part.offset);
+        for (const Part& part : chunk.segments[segment].parts) {
+            const Span home = chunk.gathers ? part.tensor : outbox(chunk, segment).from(part.offset);
             const bool is_as_sent = part.tensor.dtype == chunk.dtype;
             if (!is_as_sent) active_kernels().copy(home, part.tensor, part.numel);
             post(peers[peer].out, flight, home.data, part.numel * itemsize(chunk.dtype));
@@ -189,17 +188,17 @@ class SocketLink : public Link {
 
     void post_receive(const Chunk& chunk, int peer) {
         Flight& flight = flight_of(chunk);
-        const Lane& lane = chunk.lanes[chunk.gathers ? peer : position];
-        if (!lane.width) return;
-        std::deque<Segment>& in = peers[peer].in;
+        const Segment& segment = chunk.segments[chunk.gathers ? peer : group_rank];
+        if (!segment.width) return;
+        std::deque<Transfer>& in = peers[peer].in;
         post(in, flight, &flight.received[peer], sizeof(Header));
-        if (!chunk.gathers) return post(in, flight, inbox(chunk, peer).data, lane.width * itemsize(chunk.dtype));
-        for (const Part& part : lane.parts) post(in, flight, part.tensor.data, part.numel * itemsize(chunk.dtype));
+        if (!chunk.gathers) return post(in, flight, inbox(chunk, peer).data, segment.width * itemsize(chunk.dtype));
+        for (const Part& part : segment.parts) post(in, flight, part.tensor.data, part.numel * itemsize(chunk.dtype));
     }
 
-    static void post(std::deque<Segment>& queue, Flight& flight, void* data, int64_t bytes) {
+    static void post(std::deque<Transfer>& queue, Flight& flight, void* data, int64_t bytes) {
         queue.push_back({static_cast<char*>(data), static_cast<char*>(data), bytes, &flight});
-        ++flight.segments_left;
+        ++flight.transfers_left;
     }
 
     void send(int peer) {
@@ -214,32 +213,32 @@ class SocketLink : public Link {
              [](int descriptor, msghdr& message) { return recvmsg(descriptor, &message, MSG_DONTWAIT); });
     }
 
-    static bool is_due(const std::deque<Segment>& queue, size_t index, const Flight* only) {
+    static bool is_due(const std::deque<Transfer>& queue, size_t index, const Flight* only) {
         return index < queue.size() && (!only || queue[index].flight == only);
     }
 
     // Moves as many bytes as the socket takes or has without waiting.
     template <class Call>
-    void move(int peer, std::deque<Segment>& queue, const Flight* only, const Call& call) {
+    void move(int peer, std::deque<Transfer>& queue, const Flight* only, const Call& call) {
         for (int64_t offered = 0, moved = 0; moved == offered && is_due(queue, 0, only);) {
             iovec vectors[kMostVectors];
             msghdr message{};
             message.msg_iov = vectors;
             for (offered = 0; message.msg_iovlen < kMostVectors && is_due(queue, message.msg_iovlen, only);) {
-                const Segment& segment = queue[message.msg_iovlen];
-                vectors[message.msg_iovlen++] = {segment.data, size_t(segment.bytes)};
-                offered += segment.bytes;
+                const Transfer& transfer = queue[message.msg_iovlen];
+                vectors[message.msg_iovlen++] = {transfer.data, size_t(transfer.bytes)};
+                offered += transfer.bytes;
             }
             moved = call(peers[peer].descriptor, message);
             if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return;
             if (moved < 0) throw Broken{peer, std::generic_category().message(errno)};
             if (moved == 0) throw Broken{peer, "the connection was closed"};
             for (int64_t rest = moved; rest;) {
-                Segment& segment = queue.front();
-                const int64_t bytes = std::min(rest, segment.bytes);
-                segment.data += bytes, segment.home += bytes, segment.bytes -= bytes, rest -= bytes;
-                if (segment.bytes) break;
-                --segment.flight->segments_left;
+                Transfer& transfer = queue.front();
+                const int64_t bytes = std::min(rest, transfer.bytes);
+                transfer.data += bytes, transfer.home += bytes, transfer.bytes -= bytes, rest -= bytes;
+                if (transfer.bytes) break;
+                --transfer.flight->transfers_left;
                 queue.pop_front();
             }
         }
@@ -256,12 +255,13 @@ class SocketLink : public Link {
 
     Flight& flight_of(const Chunk& chunk) { return flights[chunk.number % kInFlight]; }
 
-    // A flight of gradients has room for every lane, and after them for a row from every rank.
-    Span outbox(const Chunk& chunk, int lane) {
-        return Span{flight_of(chunk).reserve(0), chunk.dtype}.from(chunk.lanes[lane].start);
+    // A flight of gradients has room for every segment, and after them for a row from every rank.
+    Span outbox(const Chunk& chunk, int segment) {
+        return Span{flight_of(chunk).reserve(0), chunk.dtype}.from(chunk.segments[segment].start);
     }
     Span inbox(const Chunk& chunk, int peer) {
-        return Span{flight_of(chunk).reserve(0) + chunk.bytes(), chunk.dtype}.from(peer * chunk.lanes[position].width);
+        const Span rows_start{flight_of(chunk).reserve(0) + chunk.bytes(), chunk.dtype};
+        return rows_start.from(peer * chunk.segments[group_rank].width);
     }
 
     std::vector<Peer> peers;
@@ -276,8 +276,8 @@ class SocketLink : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> socket_link(int position, std::vector<int> descriptors) {
-    return std::make_unique<SocketLink>(position, descriptors);
+std::unique_ptr<Link> socket_link(int group_rank, std::vector<int> descriptors) {
+    return std::make_unique<SocketLink>(group_rank, descriptors);
 }
 
 }  // namespace zerorng

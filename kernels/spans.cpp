@@ -2,6 +2,7 @@
 #include "spans.h"
 
 #include <algorithm>
+#include <iterator>
 #include <type_traits>
 
 // GCC 12 warns about the deliberately undefined vectors in its own AVX-512 header.

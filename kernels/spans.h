@@ -1,5 +1,5 @@
 // The arithmetic kernels, as functions of spans of memory that the caller has checked. Nothing here needs Python.
-// zerorng/_ops/twins.py defines their results: every instruction set gives its bits, apart from a NaN's payload.
+// zerorng/_ops/reference.py defines their results: every instruction set gives its bits, apart from a NaN's payload.
 #pragma once
 
 #include <cstdint>
@@ -8,12 +8,15 @@
 namespace zerorng {
 
 constexpr int64_t kBlockNumel = 128;
+constexpr int64_t kLineBytes = 64;  // LINE_BYTES in zerorng/_ops/memory.py.
+constexpr int kMaxStateCount = 4;   // MAX_STATE_COUNT in zerorng/_ops/rules.py.
 
 enum class Dtype : int64_t { none, float16, bfloat16, float32, float64 };  // The codes of zerorng/_ops/tables.py.
 
 constexpr int64_t itemsize(Dtype dtype) { return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2; }
 constexpr bool is_16_bit(Dtype dtype) { return dtype == Dtype::float16 || dtype == Dtype::bfloat16; }
 
+// A stretch of memory, as its first element. Its length travels beside it. Without a dtype it is absent.
 struct Span {
     char* data = nullptr;
     Dtype dtype = Dtype::none;
@@ -67,21 +70,21 @@ struct ExactSum {
     }
 };
 
-// The rows that zerorng/_ops/coefficients.py builds.
-template <class T>
-struct AdamRow {
-    T sign, l2, keep, blend, beta2, one_minus_beta2, correction, eps, step_size;
-};
-template <class T>
-struct SgdRow {
-    T sign, l2, momentum, one_minus_dampening, nesterov, first_step, lr;
-};
-
-// `master` is absent unless `param` has 16 bits. The rest is float64 if `param` is, else float32.
+// One piece of an update. `master` is absent unless `param` has 16 bits, and so is the state that the rule doesn't use.
+// `grad` and `master` are float64 if `param` is, else float32. `State` in update_loops.h says what `state` holds.
 struct Update {
-    Span param, grad, master, first, second;
+    Span param, grad, master, state[kMaxStateCount];
     const double* coefficients;
     double divisor, clip;
+};
+
+// A fused optimizer, as one instruction set runs it. zerorng/_ops/rules.py explains the fields.
+struct Rule {
+    const char* name;
+    int row_length, state_count;
+    int (*state_used)(const double* coefficients);
+    Dtype (*state_dtype)(Dtype grad);
+    void (*update)(const Update& update, int64_t begin, int64_t end);
 };
 
 struct Kernels {
@@ -90,8 +93,8 @@ struct Kernels {
     // Adds `rows` to `shard` in order. They have its dtype, or 16 bits if that is float32. `squares` may be null.
     void (*ordered_sum)(Span shard, bool fresh, const Span* rows, int64_t row_count, int64_t numel, ExactSum* squares);
     void (*sum_squares)(Span values, int64_t numel, ExactSum& squares);
-    void (*adam)(const Update& update, int64_t numel);
-    void (*sgd)(const Update& update, int64_t numel);
+    const Rule* rules;  // A rule's id is its place here.
+    int rule_count;
 };
 
 const Kernels& active_kernels();

@@ -12,7 +12,7 @@
 
 namespace zerorng {
 
-constexpr int64_t kStretchNumel = 16 * kBlockNumel;  // This many elements stay in the L1 cache.
+constexpr int64_t kTileNumel = 16 * kBlockNumel;  // This many elements stay in the L1 cache.
 
 // Writes one piece, in any number of parts. Other threads may look once it has been destroyed.
 class Writer {
@@ -37,16 +37,16 @@ class Writer {
     template <class Make>
     void fill(int64_t first, int64_t numel, const Make& make) {
         if (!streams) return make(piece.from(first), 0, numel);
-        alignas(kLine) char stretch[kStretchNumel * sizeof(double)];
-        for (int64_t done = 0; done < numel; done += kStretchNumel) {
-            const int64_t count = std::min(kStretchNumel, numel - done);
-            make(Span{stretch, piece.dtype}, done, count);
-            stream(piece.from(first + done).data, stretch, count * itemsize(piece.dtype));
+        alignas(kLineBytes) char tile[kTileNumel * sizeof(double)];
+        for (int64_t done = 0; done < numel; done += kTileNumel) {
+            const int64_t count = std::min(kTileNumel, numel - done);
+            make(Span{tile, piece.dtype}, done, count);
+            stream(piece.from(first + done).data, tile, count * itemsize(piece.dtype));
         }
     }
 
   private:
-    static constexpr int64_t kLine = 64, kLeastBytes = 1 << 16;
+    static constexpr int64_t kLeastBytes = 1 << 16;
 #if defined(__x86_64__)
     static constexpr bool kCanStream = true;
 #else
@@ -54,10 +54,10 @@ class Writer {
 #endif
 
     static void stream(char* to, const char* from, int64_t bytes) {
-        int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLine, bytes);
+        int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) % kLineBytes, bytes);
         std::memcpy(to, from, done);
 #if defined(__x86_64__)
-        for (; done + kLine <= bytes; done += kLine) {
+        for (; done + kLineBytes <= bytes; done += kLineBytes) {
             const __m128i* const in = reinterpret_cast<const __m128i*>(from + done);
             __m128i* const out = reinterpret_cast<__m128i*>(to + done);
             for (int i = 0; i < 4; ++i) _mm_stream_si128(out + i, _mm_loadu_si128(in + i));

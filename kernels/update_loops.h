@@ -1,45 +1,84 @@
 // The fused updates. spans.cpp includes this once an instruction set, after sum_loops.h.
-// A rule takes one vector of weights and gradients, updates its state, and returns the new weights.
+
+// One vector of each of a rule's state tables. This alone knows how their elements are stored: as the gradient's are.
+template <class L, class T>
+class State {
+  public:
+    explicit State(const Update& update) {
+        for (int k = 0; k < kMaxStateCount; ++k) tables[k] = update.state[k].as<T>();
+    }
+
+    bool has(int k) const { return tables[k]; }
+    typename L::Vector load(int k) const { return L::load(tables[k] + element); }
+    void store(int k, typename L::Vector values) const { L::store(tables[k] + element, values); }
+
+    int64_t element = 0;
+
+  private:
+    T* tables[kMaxStateCount];
+};
+
+inline Dtype state_dtype(Dtype grad) { return grad; }
+
+// A rule is a struct of its coefficients, in the order of its row in zerorng/_ops/rules.py. `step` takes one vector of
+// weights, and of gradients (already scaled, signed and decayed). It updates the state, and returns the new weights.
 
 template <class T>
 struct Adam {
-    using Row = AdamRow<T>;
+    T sign, l2, keep, blend, beta2, one_minus_beta2, correction, eps, step_size;
+
+    static constexpr int kStateCount = 2;
+    int state_used() const { return kStateCount; }
 
     template <class L, class V>
-    static V apply(const Row& row, V weight, V grad, T* first, T* second, int64_t i) {
-        const V old_mean = L::load(first + i), gap = grad - old_mean;
-        const V mean = row.blend < T(0.5) ? old_mean + gap * row.blend : grad + gap * (row.blend - T(1));  // torch.lerp
-        const V square = L::load(second + i) * row.beta2 + (grad * row.one_minus_beta2) * grad;
-        L::store(first + i, mean);
-        L::store(second + i, square);
-        if (row.step_size == 0) return weight;
-        return weight * row.keep - (mean * row.step_size) / (L::sqrt(square) * row.correction + row.eps);
+    V step(V weight, V grad, const State<L, T>& state) const {
+        const V old_mean = state.load(0), gap = grad - old_mean;
+        const V mean = blend < T(0.5) ? old_mean + gap * blend : grad + gap * (blend - T(1));  // torch.lerp
+        const V square = state.load(1) * beta2 + (grad * one_minus_beta2) * grad;
+        state.store(0, mean);
+        state.store(1, square);
+        if (step_size == 0) return weight;
+        return weight * keep - (mean * step_size) / (L::sqrt(square) * correction + eps);
     }
 };
 
 template <class T>
 struct Sgd {
-    using Row = SgdRow<T>;
+    T sign, l2, momentum, one_minus_dampening, nesterov, first_step, lr;
+
+    static constexpr int kStateCount = 1;
+    int state_used() const { return momentum != 0; }
 
     template <class L, class V>
-    static V apply(const Row& row, V weight, V grad, T* first, T*, int64_t i) {
-        if (first) {
+    V step(V weight, V grad, const State<L, T>& state) const {
+        if (state.has(0)) {
             V velocity = grad;
-            if (row.first_step == 0) velocity = L::load(first + i) * row.momentum + grad * row.one_minus_dampening;
-            L::store(first + i, velocity);
-            grad = row.nesterov != 0 ? grad + velocity * row.momentum : velocity;
+            if (first_step == 0) velocity = state.load(0) * momentum + grad * one_minus_dampening;
+            state.store(0, velocity);
+            grad = nesterov != 0 ? grad + velocity * momentum : velocity;
         }
-        return row.lr == 0 ? weight : weight - grad * row.lr;
+        return lr == 0 ? weight : weight - grad * lr;
     }
 };
 
+// Rounds each coefficient once, to T.
+template <template <class> class Row, class T>
+inline Row<T> read_row(const double* coefficients) {
+    T values[sizeof(Row<T>) / sizeof(T)];
+    for (size_t k = 0; k < sizeof values / sizeof(T); ++k) values[k] = T(coefficients[k]);
+    Row<T> row;
+    std::memcpy(&row, values, sizeof row);
+    return row;
+}
+
 // `row` comes by value, so that the compiler knows that no store changes it.
-template <class Rule, class L, class T, class Stored>
-inline int64_t update_vectors(const Update& update, const typename Rule::Row row, int64_t i, int64_t end) {
+template <class L, class T, class Stored, class Row>
+inline int64_t update_vectors(const Update& update, const Row row, int64_t i, int64_t end) {
     using V = typename L::Vector;
     Stored* const param = update.param.as<Stored>();
     const T* const grads = update.grad.as<T>();
-    T *const master = update.master.as<T>(), *const first = update.first.as<T>(), *const second = update.second.as<T>();
+    T* const master = update.master.as<T>();
+    State<L, T> state(update);
     const T divisor = T(update.divisor), factor = T(update.clip) * row.sign;
     for (; i + L::kWidth <= end; i += L::kWidth) {
         V weight = L::load(param + i);
@@ -49,31 +88,47 @@ inline int64_t update_vectors(const Update& update, const typename Rule::Row row
         }
         V grad = (L::load(grads + i) / divisor) * factor;
         if (row.l2 != 0) grad = grad + weight * row.l2;
-        weight = Rule::template apply<L>(row, weight, grad, first, second, i);
+        state.element = i;
+        weight = row.step(weight, grad, state);
         if constexpr (!std::is_same_v<T, Stored>) L::store(master + i, weight);
         L::store(param + i, weight);
     }
     return i;
 }
 
-template <template <class> class Rule, class T, class Stored>
-void update_span(const Update& update, int64_t numel) {
-    T values[sizeof(typename Rule<T>::Row) / sizeof(T)];
-    for (size_t k = 0; k < sizeof values / sizeof(T); ++k) values[k] = T(update.coefficients[k]);
-    typename Rule<T>::Row row;
-    std::memcpy(&row, values, sizeof row);
-    const int64_t done = update_vectors<Rule<T>, LanesOf<T>, T, Stored>(update, row, 0, numel);
-    update_vectors<Rule<T>, Scalar<T>, T, Stored>(update, row, done, numel);
+template <template <class> class Row, class T, class Stored>
+void update_as(const Update& update, int64_t begin, int64_t end) {
+    const Row<T> row = read_row<Row, T>(update.coefficients);
+    const int64_t done = update_vectors<LanesOf<T>, T, Stored>(update, row, begin, end);
+    update_vectors<Scalar<T>, T, Stored>(update, row, done, end);
 }
 
-template <template <class> class Rule>
-void update(const Update& spans, int64_t numel) {
-    switch (spans.param.dtype) {
-        case Dtype::float16: return update_span<Rule, float, Half>(spans, numel);
-        case Dtype::bfloat16: return update_span<Rule, float, BFloat>(spans, numel);
-        case Dtype::float32: return update_span<Rule, float, float>(spans, numel);
-        default: return update_span<Rule, double, double>(spans, numel);
+template <template <class> class Row>
+void update_piece(const Update& update, int64_t begin, int64_t end) {
+    switch (update.param.dtype) {
+        case Dtype::float16: return update_as<Row, float, Half>(update, begin, end);
+        case Dtype::bfloat16: return update_as<Row, float, BFloat>(update, begin, end);
+        case Dtype::float32: return update_as<Row, float, float>(update, begin, end);
+        default: return update_as<Row, double, double>(update, begin, end);
     }
 }
 
-constexpr Kernels kKernels = {copy, ordered_sum, sum_squares, update<Adam>, update<Sgd>};
+template <template <class> class Row>
+int state_used(const double* coefficients) {
+    return read_row<Row, double>(coefficients).state_used();
+}
+
+template <template <class> class Row>
+constexpr Rule rule(const char* name) {
+    constexpr int kLength = sizeof(Row<double>) / sizeof(double), kStateCount = Row<double>::kStateCount;
+    static_assert(kStateCount <= kMaxStateCount);
+    return {name, kLength, kStateCount, state_used<Row>, state_dtype, update_piece<Row>};
+}
+
+// In the order of RULES in zerorng/_ops/rules.py.
+constexpr Rule kRules[] = {
+    rule<Adam>("adam"),
+    rule<Sgd>("sgd"),
+};
+
+constexpr Kernels kKernels = {copy, ordered_sum, sum_squares, kRules, int(std::size(kRules))};

@@ -122,13 +122,11 @@ inline void add_in_order(const Work<Sum>& work, const std::vector<Span>& rows, i
 
 // One piece of an update. With no kernel, the piece stays as it is.
 struct Change {
-    void (*kernel)(const Update&, int64_t) = nullptr;
-    Update spans;
+    decltype(Rule::update) kernel = nullptr;
+    Update update;
 
     void apply(int64_t from, int64_t numel) const {
-        Update part = spans;
-        for (Span* span : {&part.param, &part.grad, &part.master, &part.first, &part.second}) *span = span->from(from);
-        if (kernel) kernel(part, numel);
+        if (kernel) kernel(update, from, from + numel);
     }
 };
 
@@ -136,37 +134,52 @@ struct Change {
 class Step {
   public:
     static int parse(PyObject* tuple, void* step) {
+        if (tuple == Py_None) return true;
         Step& to = *static_cast<Step*>(step);
-        return tuple == Py_None ||
-               PyArg_ParseTuple(tuple, "pO&O&O&O&O&O&O&dd", &to.is_adam, Table::parse, &to.params, Table::parse,
-                                &to.grads, Table::parse, &to.masters, Table::parse, &to.first, Table::parse, &to.second,
-                                to.coefficients.parse, &to.coefficients, to.row_of.parse, &to.row_of, &to.divisor,
-                                &to.clip);
+        int id;
+        PyObject* state;
+        if (!PyArg_ParseTuple(tuple, "iO&O&O&O!O&O&dd", &id, Table::parse, &to.params, Table::parse, &to.grads,
+                              Table::parse, &to.masters, &PyTuple_Type, &state, to.coefficients.parse, &to.coefficients,
+                              to.row_of.parse, &to.row_of, &to.divisor, &to.clip)) {
+            return false;
+        }
+        const Kernels& kernels = active_kernels();
+        if (id < 0 || id >= kernels.rule_count || PyTuple_Size(state) != kernels.rules[id].state_count) {
+            PyErr_Format(PyExc_ValueError, "There is no rule %d with %zd state tables.", id, PyTuple_Size(state));
+            return false;
+        }
+        to.rule = &kernels.rules[id];
+        to.row_count = to.coefficients.size() / to.rule->row_length;
+        for (int k = 0; k < to.rule->state_count; ++k) {
+            if (!Table::parse(PyTuple_GetItem(state, k), &to.state[k])) return false;
+        }
+        return true;
     }
 
     Change check(const Piece& piece) const {
         const int64_t number = row_of ? row_of.at(piece.index) : -1;
         if (number < 0) return {};
-        const int64_t length = (is_adam ? sizeof(AdamRow<double>) : sizeof(SgdRow<double>)) / sizeof(double);
-        if (const int64_t rows = coefficients.size() / length; number >= rows) {
-            refuse("coefficients has no entry ", number, ": it has ", rows, ".");
-        }
-        const double* const row = coefficients.begin() + number * length;
+        if (number >= row_count) refuse("coefficients has no entry ", number, ": it has ", row_count, ".");
+        const double* const row = coefficients.begin() + number * rule->row_length;
         const Span param = params.find(piece);
         if (!param) params.refuse_dtype(piece, Dtype::float32);
-        const Dtype dtype = is_16_bit(param.dtype) ? Dtype::float32 : param.dtype;
-        const bool has_momentum = is_adam || reinterpret_cast<const SgdRow<double>*>(row)->momentum != 0;
-        return {is_adam ? active_kernels().adam : active_kernels().sgd,
+        const Dtype dtype = is_16_bit(param.dtype) ? Dtype::float32 : param.dtype, stored = rule->state_dtype(dtype);
+        const int used = rule->state_used(row);
+        const auto table = [&](int k) { return k < used ? state[k].require(piece, stored) : Span{}; };
+        return {rule->update,
                 {param, grads.require(piece, dtype), is_16_bit(param.dtype) ? masters.require(piece, dtype) : Span{},
-                 has_momentum ? first.require(piece, dtype) : Span{}, is_adam ? second.require(piece, dtype) : Span{},
-                 row, divisor, clip}};
+                 {table(0), table(1), table(2), table(3)}, row, divisor, clip}};
     }
 
   private:
-    int is_adam = 0;
-    Table params{"params"}, grads{"grads"}, masters{"masters"}, first{"first"}, second{"second"};
+    static_assert(kMaxStateCount == 4, "`state` and `check` name each table.");
+
+    const Rule* rule = nullptr;
+    Table params{"params"}, grads{"grads"}, masters{"masters"};
+    Table state[kMaxStateCount] = {Table{"state[0]"}, Table{"state[1]"}, Table{"state[2]"}, Table{"state[3]"}};
     Array<const double> coefficients{"coefficients"};
     Indices row_of{"row_of"};
+    int64_t row_count = 0;
     double divisor = 1, clip = 1;
 };
 

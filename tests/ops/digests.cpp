@@ -2,7 +2,9 @@
 // test_neon.py builds it for this machine and for aarch64, and compares the two.
 #include <cinttypes>
 #include <cstdio>
+#include <map>
 #include <random>
+#include <string>
 
 #include "spans.cpp"
 
@@ -67,17 +69,17 @@ struct Run {
         kernels.sum_squares(rows[1], kNumel, squares);
         print("sum_squares", dtype);
 
-        const double adam[] = {-1, 0.1, 0.99, 0.1, 0.999, 0.001, 3.7, 1e-8, 0.01};
-        const double sgd[] = {1, 0.1, 0.9, 0.8, 1, 0, 0.1};
-        Update update{span(dtype), span(wide), span(wide), span(wide), span(wide, true), adam, 3, 0.7};
-        for (int64_t i = 0; i < kNumel; i += 2) set(update.param, i, value_at(update.master, i));
-        const std::vector<Span> touched = spans;
-        kernels.adam(update, kNumel);
-        print("adam", dtype);
-        spans = touched;
-        update.coefficients = sgd;
-        kernels.sgd(update, kNumel);
-        print("sgd", dtype);
+        const std::map<std::string, std::vector<double>> coefficients = {
+            {"adam", {-1, 0.1, 0.99, 0.1, 0.999, 0.001, 3.7, 1e-8, 0.01}},
+            {"sgd", {1, 0.1, 0.9, 0.8, 1, 0, 0.1}},
+        };
+        for (const Rule* rule = kernels.rules; rule < kernels.rules + kernels.rule_count; ++rule) {
+            Update update{span(dtype), span(wide), span(wide), {}, coefficients.at(rule->name).data(), 3, 0.7};
+            for (int k = 0; k < rule->state_count; ++k) update.state[k] = span(wide, k == rule->state_count - 1);
+            for (int64_t i = 0; i < kNumel; i += 2) set(update.param, i, value_at(update.master, i));
+            rule->update(update, 0, kNumel);
+            print(rule->name, dtype);
+        }
     }
 };
 

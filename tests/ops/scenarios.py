@@ -31,6 +31,7 @@ SPECIALS = [
     1 + 2**-8,
     1 + 2**-11,
 ]
+UNSCALED = ops.Scale(divisor=1.0, clip=1.0)
 GUARD = 3  # Elements on each side of every tensor, which must come back unchanged.
 
 
@@ -70,6 +71,11 @@ def table_of(*tensors, device=CPU):
 def whole_pieces(*sizes):
     offsets = np.cumsum([0, *sizes])
     return int64s([(index, 0, size, 0, offsets[index]) for index, size in enumerate(sizes)]).reshape(-1, 5)
+
+
+def row_for(optimizer_class, step=1, **options):
+    """The coefficients of a step of a torch optimizer with these options."""
+    return ops.rule_for(optimizer_class).coefficients(optimizer_class([torch.zeros(1)], **options).defaults, step)
 
 
 def assert_same_bits(actual, expected):
@@ -114,13 +120,13 @@ class Builder:
                 table.put(index, self.tensor(size, dtype), self.origins[index])
         return table
 
-    def pieces(self, *, lanes=1, unit=1):
-        """All parameters cut at random multiples of `unit`, shuffled; and the length of a lane."""
+    def pieces(self, *, segments=1, unit=1):
+        """All parameters cut at random multiples of `unit`, shuffled; and the length of a segment."""
         rows, offset = [], 0
         for index, size in enumerate(self.case.sizes):
             cuts = sorted([0, size, *(self.rng.integers(0, size + 1, self.pick(0, 1, 2)) // unit * unit)])
             for start, end in itertools.pairwise(cuts):
-                rows.append((index, self.origins[index] + start, end - start, self.rng.integers(lanes), offset))
+                rows.append((index, self.origins[index] + start, end - start, self.rng.integers(segments), offset))
                 offset += end - start + self.pick(0, 0, 1, -(offset + end - start) % 8)
         return self.rng.permutation(int64s(rows).reshape(-1, 5)), offset + self.pick(0, -offset % 8)
 
@@ -130,7 +136,7 @@ class Builder:
 
 def pack(case, device=CPU):
     build = Builder(case, device)
-    pieces, length = build.pieces(lanes=3)
+    pieces, length = build.pieces(segments=3)
     sources = FLOATS[:3] if case.dtype == torch.float32 else (case.dtype, case.dtype)
     ops.pack(build.table(None, *sources), pieces, build.tensor(2 * length, case.dtype), int64s([length, -1, 0]))
     return build.memory
@@ -138,7 +144,7 @@ def pack(case, device=CPU):
 
 def unpack(case, device=CPU):
     build = Builder(case, device)
-    pieces, length = build.pieces(lanes=3)
+    pieces, length = build.pieces(segments=3)
     table = build.table(None, case.dtype, case.dtype)
     ops.unpack(table, pieces, build.tensor(2 * length, case.dtype), int64s([length, -1, 0]))
     return build.memory
@@ -153,7 +159,7 @@ def ordered_sum(case, device=CPU):
     row_starts = build.rng.choice([-1, 0, length, 2 * length], build.pick(0, 1, 2, 2, 3, 3, 16, 19))
     own = build.pick(None, *[build.table(None, case.dtype, case.dtype, build.working)] * 3)
     buffer, fresh = build.tensor(3 * length, build.working), build.rng.random(build.count) < 0.5
-    ops.ordered_sum(build.table(build.working), pieces, buffer, row_starts, fresh, own, squares)
+    ops.Sums(build.table(build.working), fresh, squares).add(pieces, buffer, row_starts, own)
     return [*build.memory, *([squares.words] if squares else [])]
 
 
@@ -165,19 +171,22 @@ def sum_squares(case, device=CPU):
     return [*build.memory, squares.words]
 
 
-def _update(kind, build, rows):
+def _update(rule, build, rows, squared=()):
+    """`squared` are the state tables that hold no negative value."""
     params = build.table(build.case.dtype, build.case.dtype, build.working, build.pick(*FLOATS))
-    tables = ops.UpdateTables(params, *(build.table(None) for _ in range(4)))
+    state = tuple(build.table(None) for _ in range(rule.state_count))
+    tables = ops.UpdateTables(params, build.table(None), build.table(None), state)
     for index, param in enumerate(params.tensors):
         dtype, origin = torch.promote_types(param.dtype, torch.float32), build.origins[index]
-        for table in (tables.grads, tables.first, tables.second):
+        for table in (tables.grads, *state):
             table.put(index, build.tensor(len(param), dtype), origin)
-        tables.second.tensors[index].abs_()
+        for k in squared:
+            state[k].tensors[index].abs_()
         if dtype != param.dtype:
             tables.masters.put(index, master := build.tensor(len(param), dtype), origin)
             param[len(param) // 4 :] = master[len(param) // 4 :]
-    divisor, clip = build.pick(1, 3.0, 1234.567), build.pick(1.0, 0.3)
-    ops.update(kind, tables, build.pieces()[0], np.array(rows), build.row_of(len(rows)), divisor, clip)
+    scale = ops.Scale(build.pick(1, 3.0, 1234.567), build.pick(1.0, 0.3))
+    ops.Update(rule, tables, np.array(rows), build.row_of(len(rows)), scale).apply(build.pieces()[0])
     return build.memory
 
 
@@ -189,9 +198,10 @@ def adam(case, device=CPU):
     build = Builder(case, device)
     pick, rows = build.pick, []
     for _ in range(4):
-        betas = {"beta1": pick(0, 0.3, 0.9, 0.95), "beta2": pick(0, 0.999), "eps": pick(0, 1e-8, 0.1)}
-        rows.append(ops.adam_coefficients(**_shared_options(pick), **betas, decoupled=pick(0, 1), step=pick(1, 70)))
-    return _update("adam", build, rows)
+        group = {"betas": (pick(0, 0.3, 0.9, 0.95), pick(0, 0.999)), "eps": pick(0, 1e-8, 0.1)}
+        group |= _shared_options(pick) | {"decoupled_weight_decay": pick(False, True)}
+        rows.append(ops.ADAM.coefficients(group, pick(1, 70)))
+    return _update(ops.ADAM, build, rows, squared=[1])
 
 
 def sgd(case, device=CPU):
@@ -199,8 +209,8 @@ def sgd(case, device=CPU):
     pick, rows = build.pick, []
     for _ in range(4):
         momentum = {"momentum": pick(0, 0.9, 0.5), "dampening": pick(0, 0.2), "nesterov": pick(False, True)}
-        rows.append(ops.sgd_coefficients(**_shared_options(pick), **momentum, first_step=pick(False, False, True)))
-    return _update("sgd", build, rows)
+        rows.append(ops.SGD.coefficients(_shared_options(pick) | momentum, pick(2, 70, 1)))
+    return _update(ops.SGD, build, rows)
 
 
 SCENARIOS = [pack, unpack, ordered_sum, sum_squares, adam, sgd]
@@ -219,8 +229,8 @@ def check_conversions(dtype, device=CPU):
     values = torch.cat([(ties.view(torch.int32) + step).view(torch.float32) for step in (-1, 0, 1)] + [every.float()])
     # -0.0 + value is the value, whatever its sign.
     param, master = torch.full_like(values, -0.0, dtype=dtype, device=device), torch.zeros_like(values, device=device)
-    tensors = (param, -values.to(device), master, None, None)
-    tables = ops.UpdateTables(*(table_of(tensor, device=device) for tensor in tensors))
-    row = ops.sgd_coefficients(lr=1, momentum=0, dampening=0, weight_decay=0, nesterov=0, maximize=0, first_step=0)
-    ops.update("sgd", tables, whole_pieces(len(values)), np.array([row]), int64s([0]), 1.0, 1.0)
+    *tables, velocities = (table_of(tensor, device=device) for tensor in (param, -values.to(device), master, None))
+    rows = np.array([row_for(torch.optim.SGD, lr=1)])
+    update = ops.Update(ops.SGD, ops.UpdateTables(*tables, (velocities,)), rows, int64s([0]), UNSCALED)
+    update.apply(whole_pieces(len(values)))
     assert_same_bits([master, param], [values, values.to(dtype)])

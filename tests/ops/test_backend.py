@@ -7,6 +7,7 @@ import sys
 import warnings
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -32,7 +33,7 @@ def test_with_no_compiler_the_wheel_builds_and_imports_silently(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, env=no_compiler, check=True, capture_output=True)
     (wheel,) = (tmp_path / "out").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert "zerorng/_ops/twins.py" in names and not [name for name in names if name.endswith(".so")]
+    assert "zerorng/_ops/reference.py" in names and not [name for name in names if name.endswith(".so")]
 
     # An editable install would lend this copy its extension, so rule that out.
     use = "import sys; sys.modules['zerorng._native'] = None; from zerorng import _ops; print(_ops.native_available())"
@@ -57,6 +58,15 @@ def run_without_extension():
 def test_a_missing_extension_warns_once_a_job_and_changes_no_result():
     (message,), others = run_ranks(2, run_without_extension)
     assert "Install a C++17 compiler" in message and not others
+
+
+@pytest.mark.skipif(not backend.extension(), reason="the extension is not built")
+def test_a_stale_extension_is_refused(monkeypatch):
+    version, rules = backend.extension().built_for()
+    for stale in [{}, {"built_for": lambda: (version - 1, rules)}, {"built_for": lambda: (version, rules[:-1])}]:
+        monkeypatch.setitem(sys.modules, "zerorng._native", SimpleNamespace(__file__="old.so", **stale))
+        with pytest.raises(ImportError, match=r"old\.so, does not match its Python code\. Rebuild the extension"):
+            backend.extension.__wrapped__()
 
 
 @pytest.mark.parametrize("name", backend.choices())

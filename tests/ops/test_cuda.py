@@ -1,4 +1,4 @@
-"""On a GPU, Triton and the twins both give the CPU's bits, and never make the host wait."""
+"""On a GPU, Triton and the reference kernels both give the CPU's bits, and never make the host wait."""
 
 import numpy as np
 import pytest
@@ -12,9 +12,7 @@ from zerorng._ops import backend
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = torch.device("cuda")
-ADAMW = ops.adam_coefficients(
-    lr=0.1, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.1, decoupled=True, maximize=False, step=1
-)
+ADAMW = scenarios.row_for(torch.optim.AdamW, lr=0.1, betas=(0.9, 0.99), weight_decay=0.1)
 
 
 def check(scenario, case):
@@ -48,10 +46,11 @@ def step(grad):
     numel, device = len(grad), grad.device
     pieces, zero, squares = whole_pieces(numel), int64s([0]), ops.Squares(1, device)
     buffer, shard, param, mean, square, copy = torch.zeros(6, numel, device=device)
-    tables = ops.UpdateTables(*(table_of(tensor, device=device) for tensor in (param, shard, None, mean, square)))
+    params, grads, masters, *state = (table_of(each, device=device) for each in (param, shard, None, mean, square))
+    tables = ops.UpdateTables(params, grads, masters, tuple(state))
     ops.pack(table_of(grad, device=device), pieces, buffer, zero)
-    ops.ordered_sum(tables.grads, pieces, buffer, int64s([0, 0]), np.array([True]), squares=squares)
-    ops.update("adam", tables, pieces, np.array([ADAMW]), zero, 2.0, 0.5)
+    ops.Sums(grads, np.array([True]), squares).add(pieces, buffer, int64s([0, 0]))
+    ops.Update(ops.ADAM, tables, np.array([ADAMW]), zero, ops.Scale(2.0, 0.5)).apply(pieces)
     ops.unpack(table_of(copy, device=device), pieces, param, zero)
     ops.sum_squares(table_of(copy, device=device), pieces, squares)
     return [copy, squares.words]

@@ -76,7 +76,7 @@ def test_it_compiles_and_reads_aligned_rows_in_vectors(code, aligned, capability
 
 
 @needs_gpu
-def test_on_a_gpu_triton_and_the_twin_follow_the_rule():
+def test_on_a_gpu_triton_and_the_reference_follow_the_rule():
     check_against_the_rule("cuda")
     with backend.using("torch"):
         check_against_the_rule("cuda")

@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 import torch
 
+from tests.ops.scenarios import UNSCALED, row_for
 from zerorng import _ops as ops
 from zerorng._ops import backend
 from zerorng._sharding.plan import Dealer, plan_chunks, sum_dtype
 
 pytestmark = pytest.mark.skipif(not ops.links_available(), reason="needs Linux and the extension")
-each_kind = pytest.mark.parametrize("kind", ["ring", "spinning ring", "sockets"])
+each_kind = pytest.mark.parametrize("kind", ["shm", "spinning shm", "sockets"])
 CPU, LONG_S = torch.device("cpu"), 30.0
 NUMELS = [70_001, 1, 128, 0, 4099, *[3] * 600, 129, 33_333]
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.float16]
@@ -37,9 +38,9 @@ def linked(kind, ranks, chunk_bytes):
                     descriptors[place] = end.fileno()
             links = [ops.Link.sockets(rank, row.tolist()) for rank, row in enumerate(descriptors)]
         else:
-            memory = mmap.mmap(-1, ops.ring_bytes(ranks, chunk_bytes))
-            spin_s = 2e-5 * (kind == "spinning ring")
-            links = [ops.Link.ring(rank, ranks, memory, chunk_bytes, spin_s) for rank in range(ranks)]
+            memory = mmap.mmap(-1, ops.shm_bytes(ranks, chunk_bytes))
+            spin_s = 2e-5 * (kind == "spinning shm")
+            links = [ops.Link.shm(rank, ranks, memory, chunk_bytes, spin_s) for rank in range(ranks)]
         for link in links:
             thread = threading.Thread(target=link.serve)
             thread.start()
@@ -129,9 +130,7 @@ def test_gradients_are_added_in_rank_order_though_they_are_overwritten_at_once(k
 def test_every_rank_gets_every_owners_update(kind, ranks, chunk_bytes, whole):
     model = Model(ranks, chunk_bytes, whole=whole)
     weights, gradients = model.draw(0), model.draw(1)
-    row = ops.sgd_coefficients(
-        lr=0.5, momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=False, first_step=True
-    )
+    rows = np.array([row_for(torch.optim.SGD, lr=0.5)])
     row_of = np.array([-(index % 5 == 4) for index in range(len(weights))])  # Some are only copied.
 
     def step(rank, link):
@@ -139,8 +138,8 @@ def test_every_rank_gets_every_owners_update(kind, ranks, chunk_bytes, whole):
         for mine, each, split in zip(own, weights, model.splits, strict=True):
             mine[slice(*split.bounds(rank))] = each[slice(*split.bounds(rank))]
         params, nothing = table_of(own), ops.TensorTable(len(own), CPU)
-        tables = ops.UpdateTables(params, model.slices(rank, gradients), model.slices(rank, weights), nothing, nothing)
-        link.queue_gather(model.gathered, params, ops.Update("sgd", tables, np.array([row]), row_of, 1.0, 1.0))
+        tables = ops.UpdateTables(params, model.slices(rank, gradients), model.slices(rank, weights), (nothing,))
+        link.queue_gather(model.gathered, params, ops.Update(ops.SGD, tables, rows, row_of, UNSCALED))
         assert link.advance(drain=True, seconds=LONG_S) == 0
         return own
 
@@ -156,11 +155,11 @@ def test_every_rank_gets_every_owners_update(kind, ranks, chunk_bytes, whole):
         assert_equal(own, expected)
 
 
-@pytest.mark.parametrize("kind", ["ring", "sockets"])
+@pytest.mark.parametrize("kind", ["shm", "sockets"])
 @pytest.mark.parametrize(("ranks", "numel", "threads"), [(18, 300_001, 1), (2, 1_100_001, 2)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_sums_keep_every_bit_with_many_ranks_or_threads(kind, ranks, numel, threads, dtype, monkeypatch):
-    """Rows are added 16 at a time, and a second thread starts only for a lane of 2**19 elements."""
+    """Rows are added 16 at a time, and a second thread starts only for a segment of 2**19 elements."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     chunk_bytes = 2**24 if threads > 1 else 2**21
     model = Model(ranks, chunk_bytes, [numel, 5], [dtype])
@@ -277,15 +276,15 @@ def test_sockets_refuse_parameters_where_gradients_are_due():
 @pytest.mark.parametrize(
     ("pieces", "message"),
     [
-        ([(0, 0, 8, 2, 0)], "Position 2 is not one of 2"),
-        ([(0, 0, 8, 1, 4)], "does not continue its lane"),
-        ([(0, 0, 8, 1, 0), (0, 8, 8, 1, 0)], "does not continue its lane"),
+        ([(0, 0, 8, 2, 0)], "Group rank 2 is not one of 2"),
+        ([(0, 0, 8, 1, 4)], "does not continue its segment"),
+        ([(0, 0, 8, 1, 0), (0, 8, 8, 1, 0)], "does not continue its segment"),
         ([(0, 95, 8, 1, 0)], "lies outside table"),
         ([(0, 0, 9, 0, 0), (0, 9, 8, 1, 0)], "68 bytes exceeds 64"),
     ],
 )
 def test_a_chunk_that_does_not_fit_is_refused_and_not_queued(pieces, message):
-    with linked("ring", 2, 64) as (link, _):
+    with linked("shm", 2, 64) as (link, _):
         with pytest.raises(ValueError, match=message):
             link.queue_gather([(np.array(pieces), torch.float32)], table_of([torch.zeros(100)]), None)
         assert link.advance(drain=True, seconds=0) == 0
@@ -293,8 +292,8 @@ def test_a_chunk_that_does_not_fit_is_refused_and_not_queued(pieces, message):
 
 def test_too_little_memory_and_a_closed_link_are_refused():
     with pytest.raises(ValueError, match="don't hold aligned slots of 128"):
-        ops.Link.ring(0, 2, mmap.mmap(-1, ops.ring_bytes(2, 128) - 1), 128, 0)
-    with linked("ring", 2, 64) as (link, _):
+        ops.Link.shm(0, 2, mmap.mmap(-1, ops.shm_bytes(2, 128) - 1), 128, 0)
+    with linked("shm", 2, 64) as (link, _):
         link.close()
         with pytest.raises(ValueError, match="closed"):
             link.advance(drain=True, seconds=0)

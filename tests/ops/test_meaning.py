@@ -1,4 +1,4 @@
-"""What each kernel computes, against torch.optim and exact arithmetic, on the twins and the best native code."""
+"""What each kernel computes, against torch.optim and exact arithmetic, on the reference and the best native code."""
 
 import math
 from fractions import Fraction
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.ops.scenarios import CPU, FLOATS, assert_same_bits, int64s, seeded, table_of, whole_pieces
 from zerorng import _ops as ops
+from zerorng._ops.rules import RULES
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 ZERO = int64s([0])
@@ -20,14 +21,14 @@ def randn(*shape, seed=0, dtype=torch.float32):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).to(dtype)
 
 
-def test_pack_and_unpack_follow_lanes_offsets_and_origins():
+def test_pack_and_unpack_follow_segments_offsets_and_origins():
     table = table_of(None, None)
     table.put(0, torch.tensor([[1.0, 2.0], [3.0, 4.0]]), origin=10)
-    pieces, lanes = int64s([(0, 11, 2, 0, 1), (1, 0, 1, 1, 0), (0, 13, 1, 2, 0)]), int64s([2, 0, -1])
+    pieces, segments = int64s([(0, 11, 2, 0, 1), (1, 0, 1, 1, 0), (0, 13, 1, 2, 0)]), int64s([2, 0, -1])
     buffer = torch.full((6,), 9.0)
-    ops.pack(table, pieces, buffer, lanes)
+    ops.pack(table, pieces, buffer, segments)
     assert_same_bits([buffer], [torch.tensor([-0.0, 9, 9, 2, 3, 9])])
-    ops.unpack(table, pieces, buffer * 10, lanes)
+    ops.unpack(table, pieces, buffer * 10, segments)
     assert table.tensors[0].tolist() == [[1, 20], [30, 4]]
 
 
@@ -39,7 +40,7 @@ def test_ordered_sum_adds_in_the_order_given(fresh):
         shard.fill_(math.nan)
     fused, separate = ops.Squares(1, CPU), ops.Squares(1, CPU)
     starts = int64s([300, -1, 0])
-    ops.ordered_sum(table_of(shard), whole_pieces(300), rows, starts, np.array([fresh]), table_of(own), fused)
+    ops.Sums(table_of(shard), np.array([fresh]), fused).add(whole_pieces(300), rows, starts, table_of(own))
     assert_same_bits([shard], [expected])
     ops.sum_squares(table_of(expected), whole_pieces(300), separate)
     assert fused.totals() == separate.totals() != [0]
@@ -94,25 +95,22 @@ class Fused:
 
     def __init__(self, param, optimizer_class, **options):
         self.options, self.steps = optimizer_class([torch.zeros(1)], **options).defaults, 0
+        self.rule = ops.rule_for(optimizer_class)
         self.master = param.to(torch.promote_types(param.dtype, torch.float32))
-        state = [torch.zeros_like(self.master) for _ in range(2)]
-        if self.options.get("momentum") is not None:  # SGD must ignore what its buffer starts with.
-            state = [state[0].fill_(math.nan) if self.options["momentum"] else None, None]
+        start = 0 if self.rule.counts_steps else math.nan  # SGD must ignore what its buffer starts with.
+        self.state = {key: torch.full_like(self.master, start) for key in self.rule.state_keys(self.options)}
+        unused = [None] * (self.rule.state_count - len(self.state))
         master = None if self.master is param else self.master
-        self.tables = ops.UpdateTables(*(table_of(tensor) for tensor in (param, None, master, *state)))
+        state = tuple(map(table_of, [*self.state.values(), *unused]))
+        self.tables = ops.UpdateTables(table_of(param), table_of(None), table_of(master), state)
 
     def step(self, grad, divisor=1.0, clip=1.0):
         self.steps += 1
-        options = self.options
-        common = {name: options[name] for name in ("lr", "weight_decay", "maximize")}
-        if "betas" in options:
-            own = dict(zip(("beta1", "beta2"), options["betas"], strict=True), eps=options["eps"], step=self.steps)
-            kind, row = "adam", ops.adam_coefficients(**common, **own, decoupled=options["decoupled_weight_decay"])
-        else:
-            own = {name: options[name] for name in ("momentum", "dampening", "nesterov")}
-            kind, row = "sgd", ops.sgd_coefficients(**common, **own, first_step=self.steps == 1)
+        row = self.rule.coefficients(self.options, self.steps)
+        assert self.rule.covers(self.options) and self.rule.state_used(row) == len(self.state)
         self.tables.grads.put(0, given_grad := grad.clone())
-        ops.update(kind, self.tables, whole_pieces(len(grad)), np.array([row]), ZERO, divisor, clip)
+        update = ops.Update(self.rule, self.tables, np.array([row]), ZERO, ops.Scale(divisor, clip))
+        update.apply(whole_pieces(len(grad)))
         assert_same_bits([given_grad], [grad])
 
 
@@ -140,13 +138,19 @@ def test_update_is_torch_optims(optimizer_class, options, dtype):
         fused.step(grad, 3.0, 0.7)
         torch.testing.assert_close(fused.master, reference, rtol=4 * eps, atol=4 * eps)
         assert_same_bits([param], [fused.master.to(dtype)])
-    for name, table in [("exp_avg", "first"), ("momentum_buffer", "first"), ("exp_avg_sq", "second")]:
-        if (expected := optimizer.state[reference].get(name)) is not None:
-            torch.testing.assert_close(getattr(fused.tables, table).tensors[0], expected, rtol=4 * eps, atol=4 * eps)
+    expected = {key: value for key, value in optimizer.state[reference].items() if value is not None}
+    assert (expected.pop("step", None) is not None) == fused.rule.counts_steps
+    torch.testing.assert_close(fused.state, expected, rtol=4 * eps, atol=4 * eps)
+
+
+def test_a_rule_serves_exactly_its_classes():
+    assert [rule.id for rule in RULES] == list(range(len(RULES)))
+    assert all(ops.rule_for(served) is rule for rule in RULES for served in rule.optimizers)
+    assert ops.rule_for(type("Subclass", (torch.optim.SGD,), {})) is ops.rule_for(torch.optim.LBFGS) is None
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("optimizer_class", [torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD])
+@pytest.mark.parametrize("optimizer_class", [served for rule in RULES for served in rule.optimizers])
 def test_a_learning_rate_of_zero_changes_no_bit(optimizer_class, dtype):
     param = torch.tensor([-0.0, 0.0, 1 + 2**-20, math.inf, -3.0] * 9, dtype=dtype)
     before = param.clone()

@@ -1,4 +1,4 @@
-"""Every instruction set and thread count gives the twins' bits."""
+"""Every instruction set and thread count gives the reference kernels' bits."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def check_every_isa(scenario, case):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @seeded(80)
 @given(case=cases)
-def test_native_equals_twin(scenario, case):
+def test_native_equals_reference(scenario, case):
     check_every_isa(scenario, case)
 
 

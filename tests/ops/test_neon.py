@@ -1,4 +1,4 @@
-"""The NEON build, run under qemu, gives the bits of this machine's build, which test_native.py ties to the twins."""
+"""Under qemu the NEON build gives the bits of this machine's build, which test_native.py ties to the reference."""
 
 import collections
 import runpy
@@ -8,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
+from zerorng._ops.rules import RULES
 
 ROOT = Path(__file__).parents[2]
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -32,5 +34,5 @@ def test_neon_gives_the_same_bits(tmp_path):
         return by_isa
 
     expected, arm = digests(tmp_path / "host")["scalar"], digests(EMULATOR, tmp_path / "arm")
-    assert len(set(expected.values())) == 5 * 4 * 2  # kernels, dtypes, kinds of value
+    assert len(set(expected.values())) == (3 + len(RULES)) * 4 * 2  # kernels, dtypes, kinds of value
     assert arm == {"scalar": expected, "neon": expected}

@@ -8,15 +8,19 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ops.scenarios import CPU, int64s, table_of, whole_pieces
+from tests.ops.scenarios import CPU, UNSCALED, int64s, row_for, table_of, whole_pieces
 from zerorng import _ops as ops
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 ZERO, HUGE = int64s([0]), 2**63 - 1
-ADAM = ops.adam_coefficients(lr=1, beta1=0.9, beta2=0.9, eps=0, weight_decay=0, decoupled=True, maximize=False, step=1)
+ADAM = row_for(torch.optim.AdamW, lr=1)
 
 
-@pytest.mark.parametrize("kernel", ["pack", "unpack", "ordered_sum"])
+def ordered_sum(shards, pieces, buffer, row_starts, fresh, own=None):
+    ops.Sums(shards, fresh, None).add(pieces, buffer, row_starts, own)
+
+
+@pytest.mark.parametrize("kernel", [ops.pack, ops.unpack, ordered_sum])
 @pytest.mark.parametrize(
     ("piece", "message"),
     [
@@ -36,9 +40,9 @@ ADAM = ops.adam_coefficients(lr=1, beta1=0.9, beta2=0.9, eps=0, weight_decay=0, 
 def test_a_piece_out_of_bounds(kernel, piece, message):
     table, buffer = table_of(None), torch.ones(10)
     table.put(0, torch.zeros(8), origin=4)
-    fresh = [np.array([True])] if kernel == "ordered_sum" else []
+    fresh = [np.array([True])] if kernel is ordered_sum else []
     with pytest.raises(ValueError, match=message):
-        getattr(ops, kernel)(table, int64s([(0, 4, 2, 0, 0), piece]), buffer, int64s([2]), *fresh)
+        kernel(table, int64s([(0, 4, 2, 0, 0), piece]), buffer, int64s([2]), *fresh)
     assert buffer.all() and not table.tensors[0].any()
 
 
@@ -50,22 +54,22 @@ def test_a_piece_out_of_bounds(kernel, piece, message):
         ({"grads": torch.ones(4).half()}, r"grads\[1\] holds float16 where float32"),
         ({"params": torch.ones(4).bfloat16()}, r"masters\[1\] holds nothing"),
         ({"params": torch.ones(4).double()}, "holds float32 where float64"),
-        ({"first": torch.ones(3)}, r"outside first\[1\]"),
-        ({"second": None}, r"second\[1\] holds nothing"),
+        ({"mean": torch.ones(3)}, r"outside state\[0\]\[1\]"),
+        ({"square": None}, r"state\[1\]\[1\] holds nothing"),
         ({"row_of": int64s([0])}, "row_of has no entry 1"),
         ({"row_of": int64s([0, 1])}, "coefficients has no entry 1"),
         ({"row_of": np.zeros(2, dtype=np.int32)}, "row_of must be a C-contiguous int64"),
-        ({"kind": "sgd"}, "coefficients must be"),
-        ({"kind": "lion"}, "choose from adam, sgd"),
+        ({"rule": ops.SGD, "state": ["mean"]}, "coefficients must be"),
+        ({"state": ["mean"]}, "adam takes 2 state tables, not 1"),
     ],
 )
 def test_a_wrong_update(change, message):
-    names = ("params", "grads", "first", "second")
-    tables = {name: table_of(torch.ones(4), change.get(name, torch.ones(4))) for name in names}
-    tables = ops.UpdateTables(masters=table_of(None, None), **tables)
+    names = ("params", "grads", *change.get("state", ["mean", "square"]))
+    params, grads, *state = (table_of(torch.ones(4), change.get(name, torch.ones(4))) for name in names)
+    tables = ops.UpdateTables(params, grads, table_of(None, None), tuple(state))
     row_of = change.get("row_of", int64s([0, 0]))
     with pytest.raises(ValueError, match=message):
-        ops.update(change.get("kind", "adam"), tables, whole_pieces(4, 4), np.array([ADAM]), row_of, 1.0, 1.0)
+        ops.Update(change.get("rule", ops.ADAM), tables, np.array([ADAM]), row_of, UNSCALED).apply(whole_pieces(4, 4))
     assert tables.params.tensors[0].tolist() == [1, 1, 1, 1]
 
 
@@ -75,15 +79,15 @@ def test_other_wrong_calls():
     for message, kernel, *arguments in [
         ("holds float32 where float16", ops.pack, table, pieces, buffer.half(), ZERO),
         ("holds float16 where float32", ops.unpack, table_of(buffer.half()), pieces, buffer, ZERO),
-        ("lane_starts has no entry 0", ops.pack, table, pieces, buffer, int64s([])),
+        ("segment_starts has no entry 0", ops.pack, table, pieces, buffer, int64s([])),
         ("pieces must be", ops.pack, table, pieces[:, :4], buffer, ZERO),
         ("pieces must be", ops.pack, table, whole_pieces(4, 4, 4)[::2], buffer, ZERO),
         ("must be a numpy array, not a list", ops.pack, table, pieces, buffer, [0]),
-        ("float16 where float32 or float64", ops.ordered_sum, table, pieces, buffer.half(), ZERO, fresh),
-        (r"shards\[0\] holds nothing", ops.ordered_sum, table_of(None), pieces, buffer, ZERO, fresh),
-        ("fresh has no entry 0", ops.ordered_sum, table, pieces, buffer, ZERO, fresh[:0]),
-        (r"outside own\[0\]", ops.ordered_sum, table, pieces, buffer, int64s([-1]), fresh, table_of(buffer[:3])),
-        ("both cpu and meta", ops.ordered_sum, table, pieces, buffer, ZERO, fresh, elsewhere),
+        ("float16 where float32 or float64", ordered_sum, table, pieces, buffer.half(), ZERO, fresh),
+        (r"shards\[0\] holds nothing", ordered_sum, table_of(None), pieces, buffer, ZERO, fresh),
+        ("fresh has no entry 0", ordered_sum, table, pieces, buffer, ZERO, fresh[:0]),
+        (r"outside own\[0\]", ordered_sum, table, pieces, buffer, int64s([-1]), fresh, table_of(buffer[:3])),
+        ("both cpu and meta", ordered_sum, table, pieces, buffer, ZERO, fresh, elsewhere),
         ("start on a block, not at 1", ops.sum_squares, table, int64s([(0, 1, 2, 0, 0)]), squares),
         ("squares has no entry 1", ops.sum_squares, table, pieces, squares, int64s([1])),
         ("not torch.int64", table.put, 0, torch.ones(4, dtype=torch.int64)),

@@ -1,4 +1,4 @@
-"""The Triton kernels: against the twins in Triton's interpreter, and compiled for GPUs that need not be here."""
+"""The Triton kernels: against the reference in Triton's interpreter, and compiled for GPUs that need not be here."""
 
 import importlib.util
 import os
@@ -15,6 +15,7 @@ from hypothesis import example, given
 from tests.ops import scenarios
 from tests.ops.scenarios import FLOATS, SCENARIOS, Case, assert_same_bits, cases, seeded
 from zerorng._ops import backend, kernels
+from zerorng._ops.rules import RULES
 from zerorng._ops.tables import BFLOAT16, EMPTY, FLOAT16, FLOAT32, FLOAT64
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
@@ -24,16 +25,18 @@ VARIANTS = [
     ("copy", {"TO": FLOAT16, "FROM": EMPTY}),
     ("sum_squares", {"CODE": FLOAT32}),
     ("ordered_sum", {"CODE": FLOAT32, "OWN": FLOAT16}),
-    ("update", {"ADAM": True, "PARAM": BFLOAT16, "CODE": FLOAT32}),
-    ("update", {"ADAM": True, "PARAM": FLOAT64, "CODE": FLOAT64}),
-    ("update", {"ADAM": False, "PARAM": FLOAT32, "CODE": FLOAT32}),
+    *[
+        ("update", {"STEP": f"{rule.name}_step", "PARAM": param, "CODE": max(param, FLOAT32)})
+        for rule in RULES
+        for param in (BFLOAT16, FLOAT32, FLOAT64)
+    ],
 ]
 
 
 def interpret():
     from zerorng._ops import triton_launch
 
-    interpreted = mock.patch.object(kernels, "_planned", lambda device: triton_launch)
+    interpreted = mock.patch.object(kernels, "_launcher", lambda device: triton_launch)
 
     @seeded(10)
     @given(case=cases)
@@ -57,7 +60,7 @@ def run_fresh(code, **environment):
     subprocess.run([sys.executable, "-c", code], cwd=root, env=os.environ | environment, check=True, timeout=280)
 
 
-def test_interpreted_kernels_equal_twins():
+def test_interpreted_kernels_equal_the_reference():
     run_fresh(f"import {__name__} as tests; tests.interpret()", TRITON_INTERPRET="1")
 
 
@@ -71,6 +74,8 @@ def test_compiles_to_vector_accesses_and_exact_arithmetic(name, constants, capab
 
     tile, warps = triton_launch.SHAPES[name]
     constants = constants | {"TILE": tile}
+    if "STEP" in constants:
+        constants["STEP"] = getattr(triton_kernels, constants["STEP"])
     signature = {"jobs": "*i64", "count": "i32"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(getattr(triton_kernels, name), signature, constants)
     options = triton_launch.OPTIONS | {"num_warps": warps}

@@ -1,36 +1,37 @@
 """One function a kernel, with native code, Triton or plain torch behind it."""
 
 from zerorng._ops.backend import describe, native_available
-from zerorng._ops.coefficients import adam_coefficients, sgd_coefficients
-from zerorng._ops.kernels import Sums, Update, ordered_sum, pack, sum_squares, unpack, update
-from zerorng._ops.links import IN_FLIGHT, LINE_BYTES, BrokenLinkError, Link, links_available, ring_bytes
-from zerorng._ops.memory import lasting_zeros
+from zerorng._ops.kernels import Sums, Update, pack, sum_squares, unpack
+from zerorng._ops.links import IN_FLIGHT, BrokenLinkError, Link, links_available, shm_bytes
+from zerorng._ops.memory import LINE_BYTES, persistent_zeros
+from zerorng._ops.rules import ADAM, SGD, Rule, rule_for
 from zerorng._ops.squares import BLOCK_NUMEL, Squares, add_totals, root
-from zerorng._ops.tables import TensorTable, UpdateTables
+from zerorng._ops.tables import Scale, TensorTable, UpdateTables
 
 __all__ = [
+    "ADAM",
     "BLOCK_NUMEL",
     "IN_FLIGHT",
     "LINE_BYTES",
+    "SGD",
     "BrokenLinkError",
     "Link",
+    "Rule",
+    "Scale",
     "Squares",
     "Sums",
     "TensorTable",
     "Update",
     "UpdateTables",
-    "adam_coefficients",
     "add_totals",
     "describe",
-    "lasting_zeros",
     "links_available",
     "native_available",
-    "ordered_sum",
     "pack",
-    "ring_bytes",
+    "persistent_zeros",
     "root",
-    "sgd_coefficients",
+    "rule_for",
+    "shm_bytes",
     "sum_squares",
     "unpack",
-    "update",
 ]

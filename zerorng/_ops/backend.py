@@ -1,4 +1,4 @@
-"""Which implementation of the kernels runs on a device: native, Triton, or the plain-torch twins.
+"""Which implementation of the kernels runs on a device: native, Triton, or the plain-torch reference.
 
 All give the same bits. `ZERORNG_KERNELS=torch|scalar|avx2|avx512|neon` overrides the choice.
 """
@@ -15,18 +15,27 @@ from types import ModuleType
 import torch
 
 from zerorng import _messages
+from zerorng._ops.rules import RULES
 
 _VARIABLE = "ZERORNG_KERNELS"
+_INTERFACE_VERSION = 2  # Raise it, here and in kernels/module.cpp, when a native function or its arguments change.
 _forced: str | None = None
 
 
 @functools.cache
 def extension() -> ModuleType | None:
-    """The compiled extension, whatever the choice of kernels; None if it was not built."""
+    """The compiled extension, whatever the choice of kernels; None if it was not built. A stale one raises."""
     try:
-        return importlib.import_module("zerorng._native")
+        module = importlib.import_module("zerorng._native")
     except ImportError:
         return None
+    rules = [(rule.id, rule.name, rule.row_length, rule.state_count) for rule in RULES]
+    if not hasattr(module, "built_for") or module.built_for() != (_INTERFACE_VERSION, rules):
+        raise ImportError(
+            f"zerorng's C++ extension, {module.__file__}, does not match its Python code. Rebuild the extension: "
+            "reinstall zerorng, or in a checkout run `python setup.py build_ext --inplace --force`."
+        )
+    return module
 
 
 def choices() -> list[str]:

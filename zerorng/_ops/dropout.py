@@ -17,11 +17,11 @@ from torch import Tensor
 from zerorng._ops import backend, philox, tables
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PIECE_NUMEL = {"cpu": 1 << 16, "other": 1 << 22}  # bounds the twin's int64 temporaries
+_PIECE_NUMEL = {"cpu": 1 << 16, "other": 1 << 22}  # bounds the reference's int64 temporaries
 
 
 class Mask(NamedTuple):
-    """Which elements are kept, and what they are multiplied by."""
+    """A dropout mask, as the numbers that decide which elements are kept, and what they are multiplied by."""
 
     key: Sequence[int]
     threshold: int
@@ -73,7 +73,7 @@ def _runs(shape: Sequence[int], starts: Sequence[int], full_shape: Sequence[int]
 # Each kernel takes contiguous matrices, whose element (row, column) is at position first + row * row_stride + column.
 
 
-def twin(out: Tensor, x: Tensor, mask: Mask, first: int, row_stride: int) -> None:
+def reference(out: Tensor, x: Tensor, mask: Mask, first: int, row_stride: int) -> None:
     """Plain torch, for any device and dtype."""
     piece_numel = _PIECE_NUMEL.get(x.device.type, _PIECE_NUMEL["other"])
     rows, run = x.shape
@@ -103,4 +103,4 @@ def _kernel_for(x: Tensor) -> Callable[[Tensor, Tensor, Mask, int, int], None]:
             from zerorng._ops import triton_dropout
 
             return triton_dropout.launch
-    return twin
+    return reference

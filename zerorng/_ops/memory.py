@@ -1,4 +1,4 @@
-"""Memory for what lives as long as an optimizer: gradient slices, masters and moments."""
+"""Memory for what lives as long as an optimizer: gradient shards, masters and state."""
 
 from __future__ import annotations
 
@@ -9,25 +9,25 @@ from collections.abc import Sequence
 import torch
 
 _HUGE_PAGE_BYTES = 2**21
-_LINE_BYTES = 64
+LINE_BYTES = 64  # A cache line. kernels/spans.h has the same number.
 
 
 @torch.inference_mode(False)
-def lasting_zeros(numels: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
+def persistent_zeros(numels: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
     """Flat tensors of zeros, each with a storage of its own.
 
     On the CPU they share one mapping, which goes when the last of them does. On the heap they would pin the holes that
     activations leave between them. Huge pages also spare the kernels, which stream through them, most TLB misses.
     """
-    rooms = [-(-numel * dtype.itemsize // _LINE_BYTES) * _LINE_BYTES for numel in numels]
-    if device.type != "cpu" or sum(rooms) < _HUGE_PAGE_BYTES:
+    padded_bytes = [-(-numel * dtype.itemsize // LINE_BYTES) * LINE_BYTES for numel in numels]
+    if device.type != "cpu" or sum(padded_bytes) < _HUGE_PAGE_BYTES:
         return [torch.zeros(numel, dtype=dtype, device=device) for numel in numels]
-    memory = mmap.mmap(-1, sum(rooms), flags=mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, sum(padded_bytes), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
         memory.madvise(mmap.MADV_HUGEPAGE)
     tensors, offset = [], 0
-    for numel, room in zip(numels, rooms, strict=True):
+    for numel, size in zip(numels, padded_bytes, strict=True):
         empty = torch.zeros(0, dtype=dtype, device=device)
         tensors.append(torch.frombuffer(memory, dtype=dtype, count=numel, offset=offset) if numel else empty)
-        offset += room
+        offset += size
     return tensors

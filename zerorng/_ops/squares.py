@@ -1,4 +1,4 @@
-"""Sums of squares that do not depend on how the work was dealt out.
+"""Sums of squares that do not depend on how the work was divided.
 
 Each block of a parameter is squared and summed in float64, in one fixed order. Block sums are then added as integers,
 which is exact, so ranks, pieces and threads may take blocks in any order.
@@ -24,7 +24,10 @@ Total = int | float  # An exact sum in units of 2**-1074, or inf, or nan.
 
 
 class Squares:
-    """`rows` exact accumulators. `ordered_sum` adds parameter i to row `row_of[i]`: none if negative, 0 if unset."""
+    """Exact sums of squares, one in each of `rows`, on a device.
+
+    `Sums.add` adds parameter i to row `row_of[i]`: to none if that is negative, to row 0 if `row_of` is unset.
+    """
 
     def __init__(self, rows: int, device: torch.device) -> None:
         self.device = exact_device(device)

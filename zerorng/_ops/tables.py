@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -40,8 +41,9 @@ def raw_view(tensor: torch.Tensor, device: torch.device) -> tuple[int, int, int]
 
 
 class TensorTable:
-    """One slot a parameter: None, or a tensor that stands for its flat elements [origin, origin + numel).
+    """A list of tensors that kernels can address, with one slot a parameter.
 
+    A slot is empty, or its tensor stands for the parameter's flat elements [origin, origin + numel).
     A slot keeps its memory alive, and does not follow a later `parameter.data = ...`: put the parameter again.
     """
 
@@ -98,10 +100,16 @@ def _refill(device: torch.device, tensors: list[torch.Tensor | None], origins: l
 
 @dataclasses.dataclass
 class UpdateTables:
-    """What an update reads and writes. All but `params` are float32, or float64 where the parameter is."""
+    """The tables that an update reads and writes. All but `params` are float32, or float64 where the parameter is."""
 
     params: TensorTable
     grads: TensorTable
     masters: TensorTable  # Read for 16-bit parameters only.
-    first: TensorTable  # exp_avg, or SGD's momentum buffer.
-    second: TensorTable  # exp_avg_sq.
+    state: tuple[TensorTable, ...]  # The rule's `state_count` tables, in the order of its `state_keys`.
+
+
+class Scale(NamedTuple):
+    """How an update scales each gradient that it reads: `(grad / divisor) * clip`."""
+
+    divisor: float
+    clip: float

@@ -61,7 +61,7 @@ def dropout_kernel(
 
 
 def launch(out: torch.Tensor, x: torch.Tensor, mask: Mask, first: int, row_stride: int) -> None:
-    """As `dropout.twin`, on the current stream of `x`'s device."""
+    """As `dropout.reference`, on the current stream of `x`'s device."""
     rows, run = x.shape
     aligned = run % 4 == first % 4 == row_stride % 4 == 0
     blocks = rows * (run // 4 if aligned else (run + 6) // 4)

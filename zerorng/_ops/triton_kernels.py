@@ -1,4 +1,4 @@
-"""The Triton kernels. They give the bits of twins.py if compiled with the options in triton_launch.py."""
+"""The Triton kernels. They give the bits of reference.py if compiled with the options in triton_launch.py."""
 
 # Triton reads annotations as its own types, so only constexpr arguments have one.
 # ruff: noqa: ANN001, ANN202
@@ -12,6 +12,7 @@ from zerorng._ops.triton_tiles import (
     FLOAT32,
     FLOAT64,
     JOB_WORDS,
+    MAX_STATE_COUNT,
     add_squares,
     find_tile,
     load,
@@ -92,16 +93,16 @@ def _ordered_sum(
 
 
 @triton.jit(do_not_specialize=["count"])
-def update(jobs, count, ADAM: tl.constexpr, PARAM: tl.constexpr, CODE: tl.constexpr, TILE: tl.constexpr):
-    """A job is (param, grad, master, first moment, second moment, the place of its row among the shared words).
+def update(jobs, count, STEP: tl.constexpr, PARAM: tl.constexpr, CODE: tl.constexpr, TILE: tl.constexpr):
+    """A job is (param, grad, master, MAX_STATE_COUNT state tables, the place of its row among the shared words).
 
-    The shared words are doubles: the divisor, the clip factor, then the rows of coefficients.
+    The shared words are doubles: the divisor, the clip factor, then the rows of coefficients. STEP is a rule's step.
     """
     job, first, left, fast = find_tile(jobs, count, TILE)
     if fast:
-        _update(job, jobs + count * JOB_WORDS, first, left, ADAM, PARAM, CODE, TILE, True)
+        _update(job, jobs + count * JOB_WORDS, first, left, STEP, PARAM, CODE, TILE, True)
     else:
-        _update(job, jobs + count * JOB_WORDS, first, left, ADAM, PARAM, CODE, TILE, False)
+        _update(job, jobs + count * JOB_WORDS, first, left, STEP, PARAM, CODE, TILE, False)
 
 
 @triton.jit
@@ -115,28 +116,31 @@ def _divide(a, b, CODE: tl.constexpr):
 
 
 @triton.jit
+def _sqrt(values, CODE: tl.constexpr):
+    return tl.sqrt(values) if CODE == FLOAT64 else tl.sqrt_rn(values)
+
+
+@triton.jit
 def _update(
     job,
     shared,
     first,
     left,
-    ADAM: tl.constexpr,
+    STEP: tl.constexpr,
     PARAM: tl.constexpr,
     CODE: tl.constexpr,
     TILE: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    at, row, param, master = tl.arange(0, TILE), shared + tl.load(job + 5), tl.load(job), tl.load(job + 2)
+    at, row = tl.arange(0, TILE), shared + tl.load(job + (3 + MAX_STATE_COUNT))
+    param, master = tl.load(job), tl.load(job + 2)
     stored = load(param, first, at, left, PARAM, FAST)
     grad = load(tl.load(job + 1), first, at, left, CODE, FAST)
     weight = widen(stored, PARAM)
     if PARAM < FLOAT32:
         precise = load(master, first, at, left, CODE, FAST)
         weight = tl.where(narrow(precise, PARAM) == stored, precise, weight)
-    if ADAM:
-        weight = _adam(job, shared, row, first, at, left, weight, grad, CODE, FAST)
-    else:
-        weight = _sgd(job, shared, row, first, at, left, weight, grad, CODE, FAST)
+    weight = STEP(job, shared, row, first, at, left, weight, grad, CODE, FAST)
     if PARAM < FLOAT32:
         store(master, first, at, left, weight, CODE, FAST)
     store(param, first, at, left, narrow(weight, PARAM), PARAM, FAST)
@@ -151,31 +155,53 @@ def _scaled(grad, weight, shared, row, CODE: tl.constexpr):
 
 
 @triton.jit
-def _adam(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
-    means, squares = tl.load(job + 3), tl.load(job + 4)
-    mean, square = load(means, first, at, left, CODE, FAST), load(squares, first, at, left, CODE, FAST)
+def _state_table(job, K: tl.constexpr):
+    """The address of the piece in state table K, or 0 if its row doesn't use that table."""
+    return tl.load(job + (3 + K))
+
+
+@triton.jit
+def _load_state(table, first, at, left, CODE: tl.constexpr, FAST: tl.constexpr):
+    """This and `_store_state` alone know how the state's elements are stored: as the gradient's are."""
+    return load(table, first, at, left, CODE, FAST)
+
+
+@triton.jit
+def _store_state(table, first, at, left, values, CODE: tl.constexpr, FAST: tl.constexpr):
+    store(table, first, at, left, values, CODE, FAST)
+
+
+# A rule's step loads its state and its row's numbers, calls `_scaled` on the gradient, stores the new state, and
+# returns the new weights. triton_launch.py finds it by the rule's name.
+
+
+@triton.jit
+def adam_step(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+    means, squares = _state_table(job, 0), _state_table(job, 1)
+    mean = _load_state(means, first, at, left, CODE, FAST)
+    square = _load_state(squares, first, at, left, CODE, FAST)
     keep, blend, beta2 = _number(row + 2, CODE), _number(row + 3, CODE), _number(row + 4, CODE)
     one_minus_beta2, correction = _number(row + 5, CODE), _number(row + 6, CODE)
     eps, step_size = _number(row + 7, CODE), _number(row + 8, CODE)
     grad = _scaled(grad, weight, shared, row, CODE)
     mean = tl.where(blend < 0.5, mean, grad) + (grad - mean) * tl.where(blend < 0.5, blend, blend - 1)
     square = square * beta2 + (grad * one_minus_beta2) * grad
-    store(means, first, at, left, mean, CODE, FAST)
-    store(squares, first, at, left, square, CODE, FAST)
-    root = tl.sqrt(square) if CODE == FLOAT64 else tl.sqrt_rn(square)
+    _store_state(means, first, at, left, mean, CODE, FAST)
+    _store_state(squares, first, at, left, square, CODE, FAST)
+    root = _sqrt(square, CODE)
     return tl.where(step_size == 0, weight, weight * keep - _divide(mean * step_size, root * correction + eps, CODE))
 
 
 @triton.jit
-def _sgd(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
-    velocities, momentum, lr = tl.load(job + 3), _number(row + 2, CODE), _number(row + 6, CODE)
+def sgd_step(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+    velocities, momentum, lr = _state_table(job, 0), _number(row + 2, CODE), _number(row + 6, CODE)
     one_minus_dampening = _number(row + 3, CODE)
     nesterov, first_step = _number(row + 4, CODE) != 0, _number(row + 5, CODE) != 0
     if velocities != 0:
-        velocity = load(velocities, first, at, left, CODE, FAST)
+        velocity = _load_state(velocities, first, at, left, CODE, FAST)
         grad = _scaled(grad, weight, shared, row, CODE)
         velocity = tl.where(first_step, grad, velocity * momentum + grad * one_minus_dampening)
-        store(velocities, first, at, left, velocity, CODE, FAST)
+        _store_state(velocities, first, at, left, velocity, CODE, FAST)
         grad = tl.where(nesterov, grad + velocity * momentum, velocity)
     else:
         grad = _scaled(grad, weight, shared, row, CODE)

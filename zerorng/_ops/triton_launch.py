@@ -1,4 +1,4 @@
-"""Runs plans with Triton: one launch for each dtype in a call, on the current stream, with no wait for the GPU."""
+"""Launches the Triton kernels: once for each dtype in a call, on the current stream, with no wait for the GPU."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerorng._ops import plans, triton_kernels
+from zerorng._ops import launch_args, triton_kernels
+from zerorng._ops.rules import MAX_STATE_COUNT
 from zerorng._ops.squares import WORDS, Squares
-from zerorng._ops.tables import DTYPES, EMPTY, FLOAT32, Int64s
+from zerorng._ops.tables import DTYPES, EMPTY, FLOAT32, Int64s, Scale
 from zerorng._ops.triton_tiles import ARGUMENTS, JOB_WORDS
 
 # The elements and warps of one program.
@@ -21,25 +22,25 @@ OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 _NO_WORDS = np.empty(0, dtype=np.int64)
 
 
-def _by_dtype(spans: plans.Spans) -> Iterator[tuple[int, plans.Bools]]:
+def _by_dtype(spans: launch_args.Spans) -> Iterator[tuple[int, launch_args.Bools]]:
     for code in np.flatnonzero(np.bincount(spans.code)).tolist():
         yield code, spans.code == code
 
 
 def _launch(
     name: str,
-    spans: plans.Spans,
-    chosen: plans.Bools,
+    spans: launch_args.Spans,
+    chosen: launch_args.Bools,
     addresses: Sequence[Int64s],
     numbers: Sequence[np.ndarray] = (),
     shared: Int64s = _NO_WORDS,
     *,
     aligned: bool = True,
-    **constants: int,
+    **constants: Any,
 ) -> None:
     """Run a kernel on the `chosen` pieces. A job's own words are its `addresses`, then its `numbers`."""
     tile, warps = SHAPES[name]
-    numel = spans.pieces[chosen, plans.NUMEL]
+    numel = spans.pieces[chosen, launch_args.NUMEL]
     tiles = (numel + (tile - 1)) // tile
     own_words = np.array([*addresses, *numbers])[:, chosen]
     jobs = np.zeros((len(numel), JOB_WORDS.value), dtype=np.int64)
@@ -55,49 +56,50 @@ def _launch(
         kernel[(int(tiles.sum()),)](words, len(jobs), **constants, TILE=tile, num_warps=warps, **OPTIONS)
 
 
-def _buffer_addresses(plan: plans.Move) -> Int64s:
-    return plan.buffer.data_ptr() + plan.positions * plan.buffer.itemsize
+def _buffer_addresses(args: launch_args.Move) -> Int64s:
+    return args.buffer.data_ptr() + args.buffer_starts * args.buffer.itemsize
 
 
 def _row_addresses(squares: Squares | None, rows: Int64s) -> Int64s:
     return np.where(rows < 0, 0, (squares.words.data_ptr() if squares else 0) + rows * WORDS * 8)
 
 
-def pack(plan: plans.Move) -> None:
-    addresses = [_buffer_addresses(plan), plan.spans.address]
-    for code, chosen in _by_dtype(plan.spans):
-        _launch("copy", plan.spans, chosen, addresses, TO=DTYPES.index(plan.buffer.dtype), FROM=code)
+def pack(args: launch_args.Move) -> None:
+    addresses = [_buffer_addresses(args), args.spans.address]
+    for code, chosen in _by_dtype(args.spans):
+        _launch("copy", args.spans, chosen, addresses, TO=DTYPES.index(args.buffer.dtype), FROM=code)
 
 
-def unpack(plan: plans.Move) -> None:
-    addresses = [plan.spans.address, _buffer_addresses(plan)]
-    for code, chosen in _by_dtype(plan.spans):
+def unpack(args: launch_args.Move) -> None:
+    addresses = [args.spans.address, _buffer_addresses(args)]
+    for code, chosen in _by_dtype(args.spans):
         if code != EMPTY:
-            _launch("copy", plan.spans, chosen, addresses, TO=code, FROM=code)
+            _launch("copy", args.spans, chosen, addresses, TO=code, FROM=code)
 
 
-def ordered_sum(plan: plans.Sum) -> None:
-    itemsize, code = plan.buffer.itemsize, DTYPES.index(plan.buffer.dtype)
-    rows = np.where(plan.row_starts < 0, 0, plan.buffer.data_ptr() + plan.row_starts * itemsize)
-    addresses = [plan.shards.address, plan.own.address, plan.shards.pieces[:, plans.OFFSET] * itemsize]
-    numbers = [plan.fresh, _row_addresses(plan.squares, plan.square_rows)]
+def ordered_sum(args: launch_args.Sum) -> None:
+    itemsize, code = args.buffer.itemsize, DTYPES.index(args.buffer.dtype)
+    rows = np.where(args.row_starts < 0, 0, args.buffer.data_ptr() + args.row_starts * itemsize)
+    addresses = [args.shards.address, args.own.address, args.shards.pieces[:, launch_args.OFFSET] * itemsize]
+    numbers = [args.fresh, _row_addresses(args.squares, args.square_rows)]
     shared, aligned = np.append(len(rows), rows), not (rows % 16).any()
-    for own, chosen in _by_dtype(plan.own):
-        _launch("ordered_sum", plan.shards, chosen, addresses, numbers, shared, aligned=aligned, CODE=code, OWN=own)
+    for own, chosen in _by_dtype(args.own):
+        _launch("ordered_sum", args.shards, chosen, addresses, numbers, shared, aligned=aligned, CODE=code, OWN=own)
 
 
-def sum_squares(plan: plans.Norm) -> None:
-    rows = _row_addresses(plan.squares, plan.square_rows)
-    for code, chosen in _by_dtype(plan.spans):
+def sum_squares(args: launch_args.Norm) -> None:
+    rows = _row_addresses(args.squares, args.square_rows)
+    for code, chosen in _by_dtype(args.spans):
         if code != EMPTY:
-            _launch("sum_squares", plan.spans, chosen, [plan.spans.address], [rows], CODE=code)
+            _launch("sum_squares", args.spans, chosen, [args.spans.address], [rows], CODE=code)
 
 
-def update(plan: plans.Update, divisor: float, clip: float) -> None:
-    addresses = [spans.address for spans in (plan.params, plan.grads, plan.masters, plan.first, plan.second)]
-    shared = np.concatenate([[float(divisor), float(clip)], plan.coefficients.ravel()]).view(np.int64)
-    places, adam = 2 + plan.rows * plan.coefficients.shape[1], plan.kind == "adam"
-    for code, chosen in _by_dtype(plan.params):
+def update(args: launch_args.Update, scale: Scale) -> None:
+    addresses = [spans.address for spans in (args.params, args.grads, args.masters, *args.state)]
+    addresses += [np.zeros_like(args.rows)] * (MAX_STATE_COUNT - len(args.state))
+    shared = np.concatenate([np.array(scale, dtype=np.float64), args.coefficients.ravel()]).view(np.int64)
+    places, step = len(scale) + args.rows * args.rule.row_length, getattr(triton_kernels, f"{args.rule.name}_step")
+    for code, chosen in _by_dtype(args.params):
         _launch(
-            "update", plan.params, chosen, addresses, [places], shared, ADAM=adam, PARAM=code, CODE=max(code, FLOAT32)
+            "update", args.params, chosen, addresses, [places], shared, STEP=step, PARAM=code, CODE=max(code, FLOAT32)
         )

@@ -12,11 +12,12 @@ vectors. Tensors arrive as addresses and dtype codes, so one compiled kernel ser
 import triton
 import triton.language as tl
 
-from zerorng._ops import squares, tables
+from zerorng._ops import rules, squares, tables
 
-# A job is (first tile, numel, aligned, the kernel's own words...).
-JOB_WORDS = tl.constexpr(9)
+# A job is (first tile, numel, aligned, the kernel's own words...). The update has the most: four, and its state.
 ARGUMENTS = tl.constexpr(3)
+MAX_STATE_COUNT = tl.constexpr(rules.MAX_STATE_COUNT)
+JOB_WORDS = tl.constexpr(ARGUMENTS.value + 4 + rules.MAX_STATE_COUNT)
 
 EMPTY = tl.constexpr(tables.EMPTY)
 FLOAT16 = tl.constexpr(tables.FLOAT16)

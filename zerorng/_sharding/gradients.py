@@ -49,7 +49,7 @@ class Gradients:
         new = where(needed & ~self._allocated)
         for dtype in {self._members[index].sum_dtype for index in new}:
             indices = [index for index in new if self._members[index].sum_dtype == dtype]
-            made = _ops.lasting_zeros(self._pieces[indices, 2].tolist(), dtype, self._device)
+            made = _ops.persistent_zeros(self._pieces[indices, 2].tolist(), dtype, self._device)
             for index, tensor in zip(indices, made, strict=True):
                 self.slices.put(index, tensor, self._members[index].start)
         self._allocated |= needed

@@ -80,7 +80,7 @@ class Weights:
         """As `master` for each, but in one allocation."""
         lacking = [index for index in indices if self.masters.tensors[index] is None]
         slices = [self.own_slice(index) for index in lacking]
-        made = _ops.lasting_zeros([len(own) for own in slices], torch.float32, self.params.device)
+        made = _ops.persistent_zeros([len(own) for own in slices], torch.float32, self.params.device)
         for index, own, master in zip(lacking, slices, made, strict=True):
             self.set_master(index, master.copy_(own))
 

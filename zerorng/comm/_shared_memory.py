@@ -1,4 +1,4 @@
-"""Chunks through shared memory, between the CPU ranks of one host. kernels/ring_link.cpp has the protocol."""
+"""Chunks through shared memory, between the CPU ranks of one host. kernels/shm_link.cpp has the protocol."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ def connect(channel: Channel, chunk_bytes: int, timeout_s: float) -> LinkedTrans
     for size in sorted(sizes, reverse=True):
         memory = _segment.share(channel, segment_bytes(channel.size, size), timeout_s)
         if not isinstance(memory, str):
-            link = _ops.Link.ring(channel.position, channel.size, memory, _slot_bytes(size), spin_s)
+            link = _ops.Link.shm(channel.position, channel.size, memory, _slot_bytes(size), spin_s)
             return LinkedTransport(NAME, link, channel, size, timeout_s)
     return str(memory)
 
 
 def segment_bytes(ranks: int, chunk_bytes: int) -> int:
     """The shared memory that `ranks` ranks take together."""
-    return _ops.ring_bytes(ranks, _slot_bytes(min(chunk_bytes, ranks * _MOST_LANE_BYTES)))
+    return _ops.shm_bytes(ranks, _slot_bytes(min(chunk_bytes, ranks * _MOST_LANE_BYTES)))
 
 
 def _slot_bytes(chunk_bytes: int) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from zerorng import _ops
 from zerorng._compat.distributed import group_timeout
 from zerorng._compat.tensors import local_tensor
 from zerorng._errors import PeerError, RankMismatchError
@@ -30,7 +31,7 @@ from zerorng.comm._choice import choose_transport
 from zerorng.comm._limits import default_chunk_bytes, parse_timeout
 from zerorng.optim import _admission, _drift, _hyperparameters
 from zerorng.optim._classes import sharding_of
-from zerorng.optim._fused import RULES, Fused
+from zerorng.optim._fused import Fused
 from zerorng.optim._inner import Inner
 from zerorng.optim._options import TENSORS, Options, check_group
 from zerorng.optim._report import StepReport
@@ -94,7 +95,7 @@ class Core:
         self.members = self.store.members
         self.weights = Weights(self.members, device)
         self.slices = Slices(StateDict(dict), self.members, self.weights, self.sharding)
-        rule = RULES.get(optimizer_class)
+        rule = _ops.rule_for(optimizer_class)
         self.fused = None if rule is None else Fused(rule, self.members, self.weights, self.store.gradients, whole)
         self._enrol(members, first_state)
         self.exchange.stores[self.store.key] = self.store

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,44 +19,6 @@ from zerorng.optim._inner import State
 Group = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Rule:
-    """One kernel. `coefficients` takes a group and the number of the step, counted from 1."""
-
-    kernel: str
-    counts_steps: bool
-    covers: Callable[[Group], bool]
-    moments: Callable[[Group], tuple[str, ...]]
-    coefficients: Callable[[Group, float], tuple[float, ...]]
-
-
-_ADAM = Rule(
-    kernel="adam",
-    counts_steps=True,
-    covers=lambda group: not group["amsgrad"],
-    moments=lambda group: ("exp_avg", "exp_avg_sq"),
-    coefficients=lambda group, step: _ops.adam_coefficients(
-        **{key: float(group[key]) for key in ("lr", "eps", "weight_decay")},
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        decoupled=group["decoupled_weight_decay"],
-        maximize=group["maximize"],
-        step=step,
-    ),
-)
-_SGD = Rule(
-    kernel="sgd",
-    counts_steps=False,
-    covers=lambda group: True,
-    moments=lambda group: ("momentum_buffer",) if group["momentum"] else (),
-    coefficients=lambda group, step: _ops.sgd_coefficients(
-        **{key: float(group[key]) for key in ("lr", "momentum", "dampening", "weight_decay")},
-        nesterov=group["nesterov"],
-        maximize=group["maximize"],
-        first_step=step == 1,
-    ),
-)
-RULES: dict[type, Rule] = {torch.optim.Adam: _ADAM, torch.optim.AdamW: _ADAM, torch.optim.SGD: _SGD}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -84,11 +44,13 @@ class _Binding(NamedTuple):
 class Fused:
     """Works on the tensors in `optimizer.state`, which are torch's own, so a program may read or replace them."""
 
-    def __init__(self, rule: Rule, members: list[Member], weights: Weights, gradients: Gradients, whole: bool) -> None:
+    def __init__(
+        self, rule: _ops.Rule, members: list[Member], weights: Weights, gradients: Gradients, whole: bool
+    ) -> None:
         self._rule, self._members, self._weights, self._whole = rule, members, weights, whole
         device = weights.params.device
-        self._moments = (_ops.TensorTable(0, device), _ops.TensorTable(0, device))
-        self._tables = _ops.UpdateTables(weights.params, gradients.slices, weights.masters, *self._moments)
+        self._moments = tuple(_ops.TensorTable(0, device) for _ in range(rule.state_count))
+        self._tables = _ops.UpdateTables(weights.params, gradients.slices, weights.masters, self._moments)
         self.grow()
 
     @torch.inference_mode(False)
@@ -113,7 +75,7 @@ class Fused:
     ) -> tuple[_ops.Update, list[int]]:
         """Count a step. Returns the update, not yet applied, and the parameters that the kernel can't take."""
         rule, bound = self._rule, self._binding
-        names = [rule.moments(group) if rule.covers(group) else None for group in groups]
+        names = [rule.state_keys(group) if rule.covers(group) else None for group in groups]
         if bound is None or bound.indices != indices or bound.names != names or not bound.holds(state):
             bound = self._binding = self._bind_all(indices, names, state)
         self._steps[bound.taken] += 1
@@ -122,7 +84,7 @@ class Fused:
         coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
         row_of = np.full(len(self._members), -1, dtype=np.int64)
         row_of[bound.taken] = [rows[key] for key in keys]
-        return _ops.Update(rule.kernel, self._tables, coefficients, row_of, divisor, clip), bound.rest
+        return _ops.Update(rule, self._tables, coefficients, row_of, _ops.Scale(divisor, clip)), bound.rest
 
     def _bind_all(self, indices: list[int], names: list[tuple[str, ...] | None], state: State) -> _Binding:
         members = self._members
@@ -179,7 +141,7 @@ class Fused:
             if state[member.param].get(name) is None
         ]
         numels = [member.stop - member.start for _, member, _, _ in wanted]
-        made = _ops.lasting_zeros(numels, torch.float32, self._weights.params.device)
+        made = _ops.persistent_zeros(numels, torch.float32, self._weights.params.device)
         for (index, member, name, table), zeros in zip(wanted, made, strict=True):
             state[member.param][name] = moment = zeros.view(self._shape(member))
             table.put(index, moment, member.start)

@@ -1,6 +1,7 @@
-"""Pieces checked against their tables and buffers, for the twins and Triton. kernels/pieces.cpp makes the same checks.
+"""The arguments of the reference and Triton kernels: pieces checked against their tables and buffers.
 
-A plan holds only the pieces that have work, and is complete before anything is written.
+They hold only the pieces that have work, and are complete before anything is written. kernels/pieces.cpp makes the same
+checks for native code.
 """
 
 from __future__ import annotations
@@ -12,18 +13,18 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from zerorng._ops.coefficients import SgdRow
+from zerorng._ops.rules import Rule
 from zerorng._ops.squares import BLOCK_NUMEL, Squares
 from zerorng._ops.tables import DTYPES, EMPTY, FLOAT32, Int64s, TensorTable, UpdateTables
 
 Bools = npt.NDArray[np.bool_]
 Float64s = npt.NDArray[np.float64]
-INDEX, START, NUMEL, LANE, OFFSET = range(5)
+INDEX, START, NUMEL, SEGMENT, OFFSET = range(5)
 _ITEMSIZES = np.array([dtype.itemsize if dtype else 0 for dtype in DTYPES])
 
 
 class Spans(NamedTuple):
-    """Where each piece lies in a table. A piece with no tensor there has the code EMPTY and the address 0."""
+    """The memory of each piece in one table. A piece with no tensor there has the code EMPTY and the address 0."""
 
     table: TensorTable
     pieces: Int64s
@@ -91,7 +92,7 @@ def _require(name: str, table: TensorTable, pieces: Int64s, code: Int64s | int, 
     return spans
 
 
-def _positions(buffer: torch.Tensor, pieces: Int64s, starts: Int64s) -> Int64s:
+def _buffer_starts(buffer: torch.Tensor, pieces: Int64s, starts: Int64s) -> Int64s:
     size, offset, numel = buffer.numel(), pieces[:, OFFSET], pieces[:, NUMEL]
     outside = (offset < 0) | (offset > size - starts) | (numel < 0) | (numel > size - starts - offset)
     if outside.any():
@@ -118,24 +119,28 @@ def _nonempty(pieces: Int64s) -> Int64s:
 
 
 class Move(NamedTuple):
+    """The arguments of `pack` and `unpack`."""
+
     spans: Spans
     buffer: torch.Tensor
-    positions: Int64s  # Each piece's first element in the buffer.
+    buffer_starts: Int64s  # Each piece's first element in the buffer.
 
 
-def move(table: TensorTable, pieces: Int64s, buffer: torch.Tensor, lane_starts: Int64s, *, pack: bool) -> Move:
+def move(table: TensorTable, pieces: Int64s, buffer: torch.Tensor, segment_starts: Int64s, *, pack: bool) -> Move:
     pieces = _nonempty(pieces)
-    starts = _at("lane_starts", lane_starts, pieces[:, LANE])
+    starts = _at("segment_starts", segment_starts, pieces[:, SEGMENT])
     pieces, code = pieces[starts >= 0], DTYPES.index(buffer.dtype)
-    positions = _positions(buffer, pieces, starts[starts >= 0])
+    buffer_starts = _buffer_starts(buffer, pieces, starts[starts >= 0])
     if pack:
-        return Move(_find_as("table", table, pieces, code), buffer, positions)
+        return Move(_find_as("table", table, pieces, code), buffer, buffer_starts)
     spans = _find("table", table, pieces)
     _check_dtypes("table", spans, code, spans.code == EMPTY)
-    return Move(spans, buffer, positions)
+    return Move(spans, buffer, buffer_starts)
 
 
 class Sum(NamedTuple):
+    """The arguments of `ordered_sum`."""
+
     shards: Spans
     own: Spans
     buffer: torch.Tensor
@@ -158,7 +163,7 @@ def ordered_sum(
     if code < FLOAT32:
         raise ValueError(f"The buffer holds {buffer.dtype} where float32 or float64 is needed.".replace("torch.", ""))
     if (row_starts >= 0).any():
-        _positions(buffer, pieces, np.full(len(pieces), row_starts.max()))
+        _buffer_starts(buffer, pieces, np.full(len(pieces), row_starts.max()))
     reads_own = np.full(len(pieces), own is not None and (row_starts < 0).any())
     return Sum(
         _require("shards", shards, pieces, code),
@@ -172,6 +177,8 @@ def ordered_sum(
 
 
 class Norm(NamedTuple):
+    """The arguments of `sum_squares`."""
+
     spans: Spans
     squares: Squares
     square_rows: Int64s
@@ -184,17 +191,18 @@ def sum_squares(table: TensorTable, pieces: Int64s, squares: Squares, row_of: In
 
 
 class Update(NamedTuple):
-    kind: str
+    """The arguments of `update`. A state table that a piece's row doesn't use is EMPTY there."""
+
+    rule: Rule
     params: Spans
     grads: Spans
     masters: Spans
-    first: Spans
-    second: Spans
+    state: tuple[Spans, ...]
     coefficients: Float64s
     rows: Int64s  # Each piece's row of coefficients.
 
 
-def update(kind: str, tables: UpdateTables, pieces: Int64s, coefficients: Float64s, row_of: Int64s) -> Update:
+def update(rule: Rule, tables: UpdateTables, pieces: Int64s, coefficients: Float64s, row_of: Int64s) -> Update:
     pieces = _nonempty(pieces)
     rows = _at("row_of", row_of, pieces[:, INDEX])
     pieces, rows = pieces[rows >= 0], rows[rows >= 0]
@@ -202,15 +210,13 @@ def update(kind: str, tables: UpdateTables, pieces: Int64s, coefficients: Float6
     params = _find("params", tables.params, pieces)
     _check_dtypes("params", params, FLOAT32, params.code != EMPTY)
     code = np.maximum(params.code, FLOAT32)
-    has_first = None if kind == "adam" else coefficients[rows, SgdRow._fields.index("momentum")] != 0
-    has_second = None if kind == "adam" else np.zeros(len(pieces), dtype=np.bool_)
+    used = np.array([rule.state_used(rule.row_type(*row)) for row in coefficients.tolist()], dtype=np.int64)[rows]
     return Update(
-        kind,
+        rule,
         params,
         _require("grads", tables.grads, pieces, code),
         _require("masters", tables.masters, pieces, code, params.code < FLOAT32),
-        _require("first", tables.first, pieces, code, has_first),
-        _require("second", tables.second, pieces, code, has_second),
+        tuple(_require(f"state[{k}]", table, pieces, code, k < used) for k, table in enumerate(tables.state)),
         coefficients,
         rows,
     )

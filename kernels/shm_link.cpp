@@ -1,7 +1,7 @@
 // A link through shared memory. Linux only: ranks sleep on a futex.
 //
 // The memory holds a counter a rank of the chunks that it has published, then one of those that it has finished
-// reading, then for each rank a ring of slots that it alone writes. Peers read a lane where it lies.
+// reading, then for each rank kInFlight slots that it alone writes, in turn. Peers read a segment where it lies.
 #include "link.h"
 
 #if defined(__linux__)
@@ -25,7 +25,7 @@ void relax() {
 
 // It starts as zeros. A publisher stores `value` and then reads `sleepers`; a waiter raises `sleepers` and then has the
 // kernel read `value`. Both are sequentially consistent, so one always sees the other.
-struct alignas(64) Counter {
+struct alignas(kLineBytes) Counter {
     std::atomic<uint32_t> value, sleepers;
 
     static bool reached(uint32_t seen, uint32_t target) { return int32_t(seen - target) >= 0; }
@@ -43,9 +43,9 @@ struct alignas(64) Counter {
                 relax();
                 continue;
             }
-            const timespec span{0, long(std::min(until - time, 0.5) * 1e9)};
+            const timespec nap{0, long(std::min(until - time, 0.5) * 1e9)};
             sleepers.fetch_add(1);
-            const bool interrupted = syscall(SYS_futex, &value, FUTEX_WAIT, seen, &span, nullptr, 0) && errno == EINTR;
+            const bool interrupted = syscall(SYS_futex, &value, FUTEX_WAIT, seen, &nap, nullptr, 0) && errno == EINTR;
             sleepers.fetch_sub(1);
             if (interrupted) return false;
         }
@@ -53,10 +53,10 @@ struct alignas(64) Counter {
     }
 };
 
-class RingLink : public Link {
+class ShmLink : public Link {
   public:
-    RingLink(int position, int size, char* memory, int64_t slot_bytes, double spin_s)
-        : Link(position, size, slot_bytes),
+    ShmLink(int group_rank, int size, char* memory, int64_t slot_bytes, double spin_s)
+        : Link(group_rank, size, slot_bytes),
           published(reinterpret_cast<Counter*>(memory)),
           consumed(published + size),
           slots(reinterpret_cast<char*>(consumed + size)),
@@ -67,13 +67,13 @@ class RingLink : public Link {
     bool start(Chunk& chunk, int threads) override {
         if (lagging(consumed, chunk.number - kInFlight)) return false;
         if (chunk.gathers) {
-            chunk.update(lane_in_slot(chunk, position, position), threads);
+            chunk.update(segment_in_slot(chunk, group_rank, group_rank), threads);
         } else {
             for (int peer = 0; peer < size; ++peer) {
-                if (peer != position) chunk.lanes[peer].pack_for_peer(lane_in_slot(chunk, peer, position));
+                if (peer != group_rank) chunk.segments[peer].pack_for_peer(segment_in_slot(chunk, peer, group_rank));
             }
         }
-        published[position].publish(chunk.number);
+        published[group_rank].publish(chunk.number);
         return true;
     }
 
@@ -81,13 +81,13 @@ class RingLink : public Link {
         if (lagging(published, chunk.number)) return false;
         for (int peer = 0; peer < size; ++peer) {
             if (!chunk.gathers) {
-                rows[peer] = peer == position ? chunk.own_row : lane_in_slot(chunk, position, peer);
-            } else if (peer != position) {
-                chunk.lanes[peer].unpack(lane_in_slot(chunk, peer, peer));
+                rows[peer] = peer == group_rank ? chunk.own_row : segment_in_slot(chunk, group_rank, peer);
+            } else if (peer != group_rank) {
+                chunk.segments[peer].unpack(segment_in_slot(chunk, peer, peer));
             }
         }
         add_in_order(chunk.sums, rows, threads);
-        consumed[position].publish(chunk.number);
+        consumed[group_rank].publish(chunk.number);
         return true;
     }
 
@@ -101,8 +101,8 @@ class RingLink : public Link {
     void let_go() override {
         for (Chunk& chunk : flying) {
             if (chunk.gathers || chunk.own_row) continue;
-            chunk.own_row = lane_in_slot(chunk, position, position);
-            chunk.lanes[position].pack(chunk.own_row);
+            chunk.own_row = segment_in_slot(chunk, group_rank, group_rank);
+            chunk.segments[group_rank].pack(chunk.own_row);
         }
     }
 
@@ -113,9 +113,9 @@ class RingLink : public Link {
         return nullptr;
     }
 
-    Span lane_in_slot(const Chunk& chunk, int lane, int writer) const {
+    Span segment_in_slot(const Chunk& chunk, int segment, int writer) const {
         char* const slot = slots + (int64_t{writer} * kInFlight + chunk.number % kInFlight) * most_bytes;
-        return Span{slot, chunk.dtype}.from(chunk.lanes[lane].start);
+        return Span{slot, chunk.dtype}.from(chunk.segments[segment].start);
     }
 
     Counter *const published, *const consumed;
@@ -126,8 +126,8 @@ class RingLink : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> ring_link(int position, int size, char* memory, int64_t slot_bytes, double spin_s) {
-    return std::make_unique<RingLink>(position, size, memory, slot_bytes, spin_s);
+std::unique_ptr<Link> shm_link(int group_rank, int size, char* memory, int64_t slot_bytes, double spin_s) {
+    return std::make_unique<ShmLink>(group_rank, size, memory, slot_bytes, spin_s);
 }
 
 }  // namespace zerorng
