@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import codecs
 import hashlib
 import re
 import unicodedata
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+import chardet
 import numpy as np
 import torch
 from torch import Tensor
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKED_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
+_READ_UNASKED = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# A guess among these is too often wrong to train on. chardet may name them so that it doesn't call them cp1252.
+_ONLY_SUGGESTED = (
+    *("cp1250", "iso8859-2", "cp1251", "koi8-r", "cp1253", "cp1254", "cp1255", "cp1256", "cp874"),
+    *("gb18030", "big5", "cp932", "euc-jp", "cp949"),
+)
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -73,15 +74,13 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
         raw = path.read_bytes()
     except OSError as error:
         raise ValueError(f"{path} can't be read: {error.strerror}. Give --data a text file.") from None
-    given, encoding = encoding, encoding or _detect_encoding(raw)
+    encoding = encoding or _guess_encoding(path, raw)
     lenient = raw.decode(encoding, "replace").rstrip("\x1a")
     if len(_CONTROL_CODES.findall(lenient)) > len(lenient) / 100:
         raise ValueError(f"{path} is binary, not text. Unpack it, or save it as plain text.")
     if "\0" in lenient:
         line = lenient.count("\n", 0, lenient.index("\0")) + 1
         raise ValueError(f"{path} is binary or damaged: line {line} has a NUL byte. If it is text, remove that.")
-    if not given and encoding == "windows-1252" and len(lenient.encode("ascii", "ignore")) < 0.7 * len(lenient):
-        raise ValueError(f"{path} is neither Unicode nor Western European text. Name its encoding with --encoding.")
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -96,16 +95,25 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     return unicodedata.normalize("NFC", text), encoding
 
 
-def _detect_encoding(raw: bytes) -> str:
-    for encoding, marks in _MARKED_ENCODINGS.items():
-        if raw.startswith(marks):
-            return encoding
-    # Unmarked UTF-16 has a zero in the high byte of every space, line end and Latin letter.
-    even_zeros, odd_zeros = raw[0::2].count(0), raw[1::2].count(0)
-    if len(raw) % 2 == 0 and abs(even_zeros - odd_zeros) > len(raw) / 40:
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    # Windows-1252 forms a valid multi-byte sequence only by rare accident, so a file with many is damaged UTF-8.
-    valid = raw.decode("utf-8", "ignore")
-    invalid_bytes = len(raw) - len(valid.encode())
-    multi_byte = len(valid) - len(valid.encode("ascii", "ignore"))
-    return "windows-1252" if invalid_bytes > 20 * multi_byte else "utf-8"
+def _guess_encoding(path: Path, raw: bytes) -> str:
+    guess = chardet.detect(
+        raw,
+        max_bytes=len(raw) + 1,
+        include_encodings=_READ_UNASKED + _ONLY_SUGGESTED,
+        no_match_encoding=None,
+        compat_names=False,
+    )["encoding"]
+    if guess is None:
+        raise ValueError(f"{path} is binary or damaged. Unpack it or, if it is text, give --encoding.")
+    if guess not in _READ_UNASKED:
+        raise ValueError(
+            f"{path} is neither valid Unicode nor Western European text, and may be {guess}. Name its encoding with "
+            "--encoding. If it should be UTF-8, --encoding utf-8 finds the damaged line."
+        )
+    if guess == "cp1252":  # Nearly any bytes are valid in it, so show what they have become.
+        sample = re.search(rb"[ -~]{0,20}[\x80-\xff][ -\xff]{0,20}|$", raw)[0].decode(guess, "replace")
+        warnings.warn(
+            f'{path} is not valid Unicode, and is read as cp1252: "{sample}". If that is garbled, give --encoding.',
+            stacklevel=2,
+        )
+    return guess

@@ -2,6 +2,7 @@ import codecs
 import gzip
 import random
 import unicodedata
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,12 @@ from examples.gpt.text import load_corpus, read_text
 
 TEXT = "Café society — “naïve”, she said, and paid €5.\nThe second line is plain, and\tso is the third.\n" * 3
 RUSSIAN = "Мороз и солнце; день чудесный!\n" * 3
+POLISH = "Litwo! Ojczyzno moja! ty jesteś jak zdrowie; ile cię trzeba cenić, ten tylko się dowie, kto cię stracił.\n"
+JAPANESE = "吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n"
+FRENCH = "Il était une fois une bergère, à côté d'une forêt où l'été durait très longtemps.\n" * 9
+ENGLISH = "Now is the winter of our discontent made glorious summer by this sun of York.\n"
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is read as cp1252")
 
 
 def saved(tmp_path, raw):
@@ -40,11 +47,55 @@ def test_marks_accents_and_other_scripts(tmp_path, raw, text):
     assert read_text(saved(tmp_path, raw))[0] == text
 
 
-def test_another_encoding_must_be_named(tmp_path):
-    path = saved(tmp_path, RUSSIAN.encode("cp1251"))
-    with pytest.raises(ValueError, match="--encoding"):
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("lines", [9, 4000])
+@pytest.mark.parametrize("word", ["naïve", "£5", "€5", "½", "œuvre", "Señor", "Åse", "“so”", "—", "…"])
+def test_one_accent_at_the_end_of_a_plain_text(tmp_path, word, lines, encoding):
+    text = f"{ENGLISH * lines}and {word} too.\n"
+    assert read_text(saved(tmp_path, text.encode(encoding))) == (text, encoding)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "∀x∈ℝ: ∑ᵢ xᵢ² ≥ 0\n" * 9,  # noqa: RUF001
+        "┌──┬──┐\n│ab│cd│\n└──┴──┘\n" * 9,
+        "ok 😀🎉🔥 !! ✨✨\n" * 9,
+        "# -*- coding: latin-1 -*-\n" + TEXT,
+        ENGLISH + "1 +AGE- 2 ~{<:Ky2;S{#,NpJ)l6HK!#~}\n",  # also valid as UTF-7 and as HZ
+    ],
+)
+def test_valid_utf_8_is_never_taken_for_anything_else(tmp_path, text):
+    assert read_text(saved(tmp_path, text.encode()))[0] == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [(RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r"), (POLISH, "cp1250"), (JAPANESE, "cp932")]
+)
+def test_another_encoding_must_be_named(tmp_path, text, encoding):
+    path = saved(tmp_path, text.encode(encoding))
+    with pytest.raises(ValueError, match=f"may be {encoding}. Name its encoding with --encoding"):
         read_text(path)
-    assert read_text(path, "cp1251")[0] == RUSSIAN
+    assert read_text(path, encoding) == (text, encoding)
+
+
+def test_a_guess_of_windows_1252_shows_what_it_has_read(tmp_path):
+    with pytest.warns(UserWarning, match='read as cp1252: "Il était une fois une be"'):
+        assert read_text(saved(tmp_path, FRENCH.encode("cp1252"))) == (FRENCH, "cp1252")
+
+
+@pytest.mark.parametrize("text", [TEXT, FRENCH, RUSSIAN, POLISH, JAPANESE, ENGLISH + "Café\n"])
+def test_damaged_utf_8_never_passes_in_silence(tmp_path, text):
+    path = saved(tmp_path, text.encode() + b"\xe9\n")
+    with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning), match="--encoding"):
+        read_text(path)
+    with pytest.raises(ValueError, match=f"not valid utf-8: line {len(text.splitlines()) + 1} has the byte 0xe9"):
+        read_text(path, "utf-8")
+
+
+def test_a_named_encoding_does_not_let_a_binary_file_in(tmp_path):
+    with pytest.raises(ValueError, match="is binary"):
+        read_text(saved(tmp_path, random.Random(0).randbytes(4096)), "latin-1")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +110,8 @@ def test_another_encoding_must_be_named(tmp_path):
         (TEXT.encode() + b"\0", "line 7 has a NUL byte"),
         (bytes(4096), "is binary"),
         (torch.arange(4096, dtype=torch.int16).remainder(60).numpy().tobytes(), "is binary"),
-        (TEXT.encode() + "é\n".encode("cp1252"), "not valid utf-8: line 7 has the byte 0xe9"),
+        (TEXT.encode() + "é\n".encode("cp1252"), "--encoding utf-8 finds the damaged line"),
+        (TEXT.encode("utf-8-sig") + b"\xe9\n", "--encoding utf-8 finds the damaged line"),
         (TEXT.encode("utf-16")[:-1], "not valid utf-16: line 6"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
