@@ -11,10 +11,17 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12"]
+        versions: [usual, oldest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
+      - if: matrix.versions == 'oldest'
+        run: printf 'TORCH=torch\nPIP_CONSTRAINT=%s\n' "$PWD/.ci/oldest.txt" >>"$GITHUB_ENV"
       - run: bash .ci/run

@@ -1,7 +1,9 @@
 """zerorng's Trainer against Transformers' own, which uses DDP."""
 
+import contextlib
 import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +41,7 @@ def gpt(dropout=0.0):
     return model
 
 
-def build(folder, stock=False, *, dropout=0.0, extras=lambda model: {}, seq2seq=False, **settings):
+def build(folder, stock=False, *, dropout=0.0, extras=lambda model: {}, seq2seq=False, recompute=False, **settings):
     """Only the ranks import the trainers, which takes seconds."""
     import transformers
     from accelerate.state import AcceleratorState
@@ -49,6 +51,9 @@ def build(folder, stock=False, *, dropout=0.0, extras=lambda model: {}, seq2seq=
     AcceleratorState._reset_state(reset_partial_state=True)
     defaults = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
     defaults |= {"per_device_train_batch_size": 2, "num_train_epochs": 2, "learning_rate": 0.01, "adam_epsilon": 1e-4}
+    if recompute:  # Earlier versions have only the second name, and later ones deprecate it.
+        has_new_name = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+        defaults["activation_checkpointing" if has_new_name else "gradient_checkpointing"] = True
     prefix = "Seq2Seq" if seq2seq else ""
     arguments = getattr(transformers, f"{prefix}TrainingArguments")(folder, **defaults | settings)
     torch.manual_seed(arguments.process_index)  # Unequal weights, which the ranks must make equal.
@@ -57,6 +62,14 @@ def build(folder, stock=False, *, dropout=0.0, extras=lambda model: {}, seq2seq=
     trainer = getattr(transformers if stock else ours, f"{prefix}Trainer")(args=arguments, **given)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
+
+
+def mending_stock_resumes(trainer):
+    """On several CPU ranks, the stock Trainer of 5.17 loads its optimizer to "cpu:0", which torch refuses."""
+    if type(trainer).__module__.startswith("zerorng."):
+        return contextlib.nullcontext()
+    load = torch.load
+    return mock.patch("torch.load", lambda *args, **kwargs: load(*args, **kwargs | {"map_location": "cpu"}))
 
 
 @support.with_warnings
@@ -71,7 +84,8 @@ def run(trainer, resume=None):
 
     hooks = [trainer.model.transformer.drop.register_forward_hook(note_mask)]
     hooks.append(trainer.model.transformer.wte.register_forward_pre_hook(note_batch))
-    trainer.train(resume_from_checkpoint=resume and str(resume))
+    with mending_stock_resumes(trainer):
+        trainer.train(resume_from_checkpoint=resume and str(resume))
     for hook in hooks:
         hook.remove()
     first = int(resume.name.split("-")[1]) if resume else 0
@@ -101,7 +115,7 @@ COMPARED = {
     "decay, a cosine and recomputation": {
         "weight_decay": 0.1,
         "lr_scheduler_type": "cosine",
-        "activation_checkpointing": True,
+        "recompute": True,
         "optim": "adamw_torch",
     },
     "adafactor": {"optim": "adafactor", "extras": lambda model: freeze_attention_bias(model)},
