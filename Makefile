@@ -8,10 +8,13 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
-.PHONY: demo test sweep $(addprefix sweep-,$(TRANSPORTS)) lint bench clean
+.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) lint bench clean
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
+
+quick: .venv/has-dev
+	$(BIN)/python -m pytest --numprocesses 2 -m quick
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses 2
