@@ -22,6 +22,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
+      - if: matrix.versions == 'usual'
+        run: bash .ci/run
       - if: matrix.versions == 'oldest'
-        run: printf 'TORCH=torch\nPIP_CONSTRAINT=%s\n' "$PWD/.ci/oldest.txt" >>"$GITHUB_ENV"
-      - run: bash .ci/run
+        run: PIP_CONSTRAINT="$PWD/.ci/oldest.txt" make test TORCH=torch
