@@ -7,7 +7,7 @@ import torch
 
 from tests.ranks import run_ranks
 from zerorng import rng
-from zerorng.rng._torch_internals import fp32_precisions
+from zerorng._compat.precision import fp32_precisions
 
 VARIABLES = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",

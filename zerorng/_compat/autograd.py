@@ -12,6 +12,22 @@ import torch
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass, where activation checkpointing recomputes."""
+    return backward_id() != -1
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get. Numbers only grow."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def is_accumulating() -> bool:
     """Whether autograd is adding a gradient to a leaf's `.grad` right now."""
     return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"

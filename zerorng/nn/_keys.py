@@ -15,10 +15,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zerorng.nn import _torch_internals
+from zerorng._compat import dispatch
+from zerorng._compat.autograd import in_backward
 from zerorng.rng._frames import CAPACITY
 from zerorng.rng._recent import RecentKeys
-from zerorng.rng._torch_internals import in_backward
 from zerorng.rng._tracker import tracker
 
 _WORDS = struct.Struct("<4I")
@@ -27,9 +27,9 @@ _forward_keys = RecentKeys(CAPACITY)  # 64 bits of each, so a wrong key passes o
 
 def next_key() -> Tensor:
     """Four 32-bit words, as int64 on the CPU."""
-    if _torch_internals.is_transformed():  # vmap's `randomness` acts on draws alone
+    if dispatch.is_transformed():  # vmap's `randomness` acts on draws alone
         return _draw()
-    if _torch_internals.is_traced():
+    if dispatch.is_traced():
         return torch.ops.zerorng.checked_key.default(_draw())
     if (counted := tracker.next_mask()) is None:
         key = _draw()

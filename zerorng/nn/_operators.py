@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zerorng._compat import dispatch
 from zerorng._ops import dropout as kernels
-from zerorng.nn import _torch_internals
 from zerorng.nn._keys import next_key
 
 _library = torch.library.Library("zerorng", "FRAGMENT")
@@ -69,7 +69,7 @@ class _PlainDropout(torch.autograd.Function):
 
 def _differentiable(x: Tensor, key: Tensor, *options: Any) -> Tensor:
     """An operator's own autograd rule covers neither forward mode nor torch.func; a Function does."""
-    plain = not torch.compiler.is_compiling() and _torch_internals.dispatches_plainly(x, key)
+    plain = not torch.compiler.is_compiling() and dispatch.dispatches_plainly(x, key)
     return (_PlainDropout if plain else _Dropout).apply(x, key, *options)
 
 

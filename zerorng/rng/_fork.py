@@ -7,10 +7,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from zerorng._compat.autograd import in_backward
+from zerorng._compat.compiler import outside_compiler
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive, encode_labels
 from zerorng.rng._streams import Frame, stream_key
-from zerorng.rng._torch_internals import eager, in_backward
 from zerorng.rng._tracker import Level, Run, tracker
 
 _Arguments = ParamSpec("_Arguments")
@@ -63,7 +64,7 @@ class fork:
         return forked
 
 
-@eager
+@outside_compiler
 def _enter(entries: list[_Entry], name: str, labels: tuple[Any, ...]) -> None:
     level = Level(name, encode_labels(labels) if labels else "")
     if labels:
@@ -80,7 +81,7 @@ def _enter(entries: list[_Entry], name: str, labels: tuple[Any, ...]) -> None:
         run.levels.append(level)
 
 
-@eager
+@outside_compiler
 def _leave(entries: list[_Entry]) -> None:
     entry = entries.pop()
     run = tracker.run
@@ -111,7 +112,7 @@ def _with_later_counts(frame: Frame, other: Frame, *, unclocked_only: bool = Fal
     return frame
 
 
-@eager
+@outside_compiler
 def switch(name: str) -> str:
     """Draw from the stream `name` from now on, and return the name of the stream that was current.
 
@@ -125,7 +126,7 @@ def switch(name: str) -> str:
     return outer.stream
 
 
-@eager
+@outside_compiler
 def current_stream() -> str:
     """The name of the stream that torch's generators draw from."""
     return tracker.frame().stream

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from zerorng.rng import _torch_internals
+from zerorng._compat.autograd import in_backward, next_node_number, running_node_number
 from zerorng.rng._keys import derive
 from zerorng.rng._recent import RecentFrames
 from zerorng.rng._streams import Frame
@@ -45,7 +45,7 @@ class _Horizon:
     """
 
     def __init__(self) -> None:
-        self.node = self._next_node = _torch_internals.next_node_number()
+        self.node = self._next_node = next_node_number()
         self._puts = 0
 
     def count_put(self) -> None:
@@ -53,7 +53,7 @@ class _Horizon:
         if self._puts % (CAPACITY // 4) == 0:
             if self._puts >= CAPACITY:
                 self.node = self._next_node
-            self._next_node = max(self._next_node, _torch_internals.next_node_number())
+            self._next_node = max(self._next_node, next_node_number())
 
 
 class _Bindings:
@@ -88,7 +88,7 @@ class Frames:
     def mark_boundary(self) -> None:
         """Note a point that no checkpointed region spans, such as a step."""
         self._boundaries += 1
-        self._boundary_node = _torch_internals.next_node_number()
+        self._boundary_node = next_node_number()
 
     def token(self, frame: Frame) -> int:
         """Remember `frame`. Its token leaves out the rank, so ranks on one stream hold equal generator states."""
@@ -115,7 +115,7 @@ class Frames:
             return frame
         binding = self._by_manual_seed.get(field)
         latest = latest and latest._replace(masks=None)
-        if _torch_internals.in_backward():
+        if in_backward():
             return self._recomputed(field, binding) or latest
         if latest is None:
             return None
@@ -144,7 +144,7 @@ class Frames:
     def _recomputed(field: int, binding: _Binding | None) -> Frame | None:
         if binding is None:
             return None
-        node = _torch_internals.running_node_number()
+        node = running_node_number()
         if node is not None and node < binding.first_node:
             if is_token(field):
                 raise _forgotten()
@@ -163,7 +163,7 @@ class Frames:
             return
         if is_token(field):
             raise _forgotten()
-        node = _torch_internals.running_node_number()
+        node = running_node_number()
         if node is not None and node < self._by_manual_seed.horizon.node:
             raise RuntimeError(
                 f"A checkpointed rng.fork can't be replayed: it ran under torch.manual_seed({field}), and a load, a "

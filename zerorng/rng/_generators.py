@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from zerorng.rng import _torch_internals
+from zerorng._compat import cpu_generator
 from zerorng.rng._frames import is_token
 from zerorng.rng._keys import as_seed, derive
 
@@ -26,9 +26,12 @@ class Accelerator:
         self._module = module
         self._keyed: tuple[int, int] | None = None  # the CPU generator's initial seed then, and the seed given here
 
+    def can_tell_if_running(self) -> bool:
+        return hasattr(self._module, "is_initialized")
+
     def is_running(self) -> bool:
         """Whether it has state to read. A forked DataLoader worker's has none."""
-        return getattr(self._module, "is_initialized", lambda: True)()
+        return self._module.is_initialized() if self.can_tell_if_running() else True
 
     def seed(self, seed: int) -> None:
         if not self.is_running():
@@ -78,7 +81,7 @@ def _built_in_accelerator() -> Accelerator | None:
 def accelerator() -> Accelerator | None:
     """This process's accelerator, if it has one."""
     found = _built_in_accelerator()
-    if found is not None and not hasattr(found._module, "is_initialized") and torch.utils.data.get_worker_info():
+    if found is not None and not found.can_tell_if_running() and torch.utils.data.get_worker_info():
         return None  # a device that can't say whether it runs must not be touched from a worker process
     return found
 
@@ -100,7 +103,7 @@ def get_torch_state() -> TorchState:
 
 
 def set_torch_state(state: TorchState, initial_seed: int | None = None) -> None:
-    cpu = state.cpu if initial_seed is None else _torch_internals.with_initial_seed(state.cpu, initial_seed)
+    cpu = state.cpu if initial_seed is None else cpu_generator.with_initial_seed(state.cpu, initial_seed)
     torch.default_generator.set_state(cpu)
     if state.device is not None and (device := accelerator()) is not None:
         device.set_state(state.device)
@@ -108,14 +111,14 @@ def set_torch_state(state: TorchState, initial_seed: int | None = None) -> None:
 
 def key_torch(key: str, initial_seed: int) -> None:
     """Start torch's generators on `key`. The CPU's is always keyed: checkpointing relies on it."""
-    torch.default_generator.set_state(_torch_internals.cpu_state(key, initial_seed))
+    torch.default_generator.set_state(cpu_generator.cpu_state(key, initial_seed))
     if (device := accelerator()) is not None:
         device.seed(as_seed(key))
 
 
 def torch_digest() -> str:
     """A digest of where torch's generators stand. Device generators live on the host, so nothing synchronises."""
-    digest = hashlib.sha256(_torch_internals.position(torch.default_generator.get_state()))
+    digest = hashlib.sha256(cpu_generator.position(torch.default_generator.get_state()))
     if (device := accelerator()) is not None and device.is_running():
         state = device.get_state()
         digest.update(str(state).encode() if isinstance(state, int) else state.numpy().data)

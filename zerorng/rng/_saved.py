@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from zerorng._compat import cpu_generator
 from zerorng._messages import warn
-from zerorng.rng import _generators, _torch_internals
+from zerorng.rng import _generators
 from zerorng.rng._keys import check_count, check_seed
 from zerorng.rng._streams import BUILT_IN, COORDINATES, Frame, Masks, Moment, Place, Stream
 from zerorng.rng._tracker import Level, Run, tracker
@@ -212,8 +213,8 @@ def _parse(state: Any) -> _Parsed:
             raise ValueError(f"its position is {numpy['state']['pos']}")  # NumPy would read out of bounds
         part = "torch"
         cpu = _bytes(state[part])
-        if cpu.numel() != _torch_internals.CPU_STATE_BYTES:
-            raise ValueError(f"it has {cpu.numel()} bytes, not {_torch_internals.CPU_STATE_BYTES}")
+        if cpu.numel() != cpu_generator.CPU_STATE_BYTES:
+            raise ValueError(f"it has {cpu.numel()} bytes, not {cpu_generator.CPU_STATE_BYTES}")
         torch.Generator().set_state(cpu)
         part = "accelerator"
         accelerator: tuple[str, torch.Tensor | int] | None = None

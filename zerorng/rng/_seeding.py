@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from zerorng import _layout
-from zerorng.rng import _generators, _hooks, _torch_internals
+from zerorng._compat import cpu_generator
+from zerorng._compat.compiler import outside_compiler
+from zerorng.rng import _generators, _hooks
 from zerorng.rng._frames import Frames
 from zerorng.rng._keys import as_seed, check_seed, derive, encode_labels
 from zerorng.rng._streams import BUILT_IN, Moment
-from zerorng.rng._torch_internals import eager
 from zerorng.rng._tracker import tracker
 
 
@@ -62,13 +63,13 @@ def random_seed() -> int:
     return secrets.randbits(63)
 
 
-@eager
+@outside_compiler
 def seed_for(*labels: Any) -> int:
     """A 63-bit seed that depends on the run's seed and `labels` alone."""
     return as_seed(_labelled_key(labels))
 
 
-@eager
+@outside_compiler
 def generator(*labels: Any, device: torch.device | str | None = None) -> torch.Generator:
     """A new generator that depends on the run's seed and `labels` alone. It is on the CPU by default.
 
@@ -76,7 +77,7 @@ def generator(*labels: Any, device: torch.device | str | None = None) -> torch.G
     """
     key, made = _labelled_key(labels), torch.Generator("cpu" if device is None else device)
     if made.device.type == "cpu":
-        return made.set_state(_torch_internals.cpu_state(key, as_seed(key)))
+        return made.set_state(cpu_generator.cpu_state(key, as_seed(key)))
     return made.manual_seed(as_seed(key))
 
 

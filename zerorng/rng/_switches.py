@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from zerorng._compat.precision import fp32_precisions, set_fp32_precisions
 from zerorng._messages import warn
-from zerorng.rng import _torch_internals
 from zerorng.rng._keys import check_count
 
 
@@ -108,8 +108,8 @@ def set_high_precision(enabled: bool = True) -> None:
 
 def _turn_off_tf32(undo: contextlib.ExitStack) -> None:
     """torch has an old and a new set of flags, and reading an old one raises unless the new ones agree with it."""
-    precisions = _torch_internals.fp32_precisions()
-    undo.callback(_torch_internals.set_fp32_precisions, precisions)
+    precisions = fp32_precisions()
+    undo.callback(set_fp32_precisions, precisions)
     with contextlib.suppress(RuntimeError):
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     try:
@@ -119,7 +119,7 @@ def _turn_off_tf32(undo: contextlib.ExitStack) -> None:
     undo.callback(setattr, torch.backends.cudnn, "allow_tf32", cudnn_allowed)
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-    _torch_internals.set_fp32_precisions(dict.fromkeys(precisions, "ieee"))
+    set_fp32_precisions(dict.fromkeys(precisions, "ieee"))
 
 
 def _check_flags(**flags: Any) -> None:

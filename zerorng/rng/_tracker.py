@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zerorng import _layout
-from zerorng.rng import _generators, _torch_internals
+from zerorng._compat import cpu_generator
+from zerorng._compat.autograd import in_backward
+from zerorng.rng import _generators
 from zerorng.rng._frames import Frames
 from zerorng.rng._keys import derive
 from zerorng.rng._streams import BUILT_IN, Frame, Masks, Moment, Place, Stream, entries_key, stream_key
@@ -82,7 +84,7 @@ class Tracker:
             _generators.key_torch(source, self.frames.token(frame))
         else:
             _generators.set_torch_state(source, self.frames.token(frame))
-        if _torch_internals.in_backward():
+        if in_backward():
             self.recomputed = frame
         elif self.run is not None:
             self.run.latest = frame
@@ -103,11 +105,11 @@ class Tracker:
         if frame is None or frame.masks is None:
             return None
         key, made = frame.masks
-        _torch_internals.set_initial_seed(self.frames.token(frame._replace(masks=Masks(key, made + 1))))
+        cpu_generator.set_initial_seed(self.frames.token(frame._replace(masks=Masks(key, made + 1))))
         return derive(key, "mask", made)
 
     def replayable_frame(self) -> Frame:
-        if _torch_internals.in_backward():
+        if in_backward():
             self.frames.check_not_forgotten()
         return self.frame()
 

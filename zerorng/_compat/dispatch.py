@@ -1,4 +1,4 @@
-"""What dropout needs of torch that torch does not promise. tests/nn/test_torch_internals.py pins each item."""
+"""The dispatcher: whether a tracer, a transform or a mode stands between an operator and its kernel."""
 
 from __future__ import annotations
 

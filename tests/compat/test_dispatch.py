@@ -1,4 +1,4 @@
-"""Fails when torch changes what zerorng/nn/_torch_internals.py relies on."""
+"""Fails when torch changes what zerorng/_compat/dispatch.py relies on."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from zerorng.nn._torch_internals import dispatches_plainly, is_traced, is_transformed
+from zerorng._compat.dispatch import dispatches_plainly, is_traced, is_transformed
 
 
 def observed(run):
