@@ -80,7 +80,7 @@ inline int64_t update_vectors(const Update& update, const Row row, int64_t i, in
     T* const master = update.master.as<T>();
     State<L, T> state(update);
     const T divisor = T(update.divisor), factor = T(update.clip) * row.sign;
-    for (; i + L::kWidth <= end; i += L::kWidth) {
+    for (const int64_t last = end - L::kWidth; i <= last; i += L::kWidth) {
         V weight = L::load(param + i);
         if constexpr (!std::is_same_v<T, Stored>) {
             const V precise = L::load(master + i);
