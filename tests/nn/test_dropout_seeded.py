@@ -15,7 +15,7 @@ from tests.nn.test_dropout_compile import backends, fresh_compiler  # noqa: F401
 from tests.rng.support import draw, forked, train_as
 from zerorng import rng
 from zerorng.nn import _keys, dropout
-from zerorng.rng import _frames, _hooks
+from zerorng.rng import _hooks, _tokens
 from zerorng.rng._recent import RecentKeys
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
@@ -248,7 +248,7 @@ def test_a_region_that_is_compiled_in_one_pass_only_is_refused(reentrant, compil
 @both_modes
 @pytest.mark.parametrize("loss", ["not preserved", "reset", "crowded out"])
 def test_a_recomputation_that_has_lost_its_state_is_refused(reentrant, loss, monkeypatch):
-    monkeypatch.setattr(_frames, "CAPACITY", 8)
+    monkeypatch.setattr(_tokens, "CAPACITY", 8)
     rng.reset()
     train_as()
     preserve = loss != "not preserved"

@@ -1,4 +1,4 @@
-"""Every CPU kernel follows the stated rule, and the masks are statistically sound."""
+"""Every CPU kernel follows the mask's definition, and the masks are statistically sound."""
 
 import itertools
 
@@ -16,7 +16,7 @@ KEY = [0xA4093822, 0x299F31D0, 0x13198A2E, 0xF3707344]
 kernels = pytest.mark.parametrize("kernel", backend.choices())
 
 
-def by_the_rule(x, key, p, starts, full_shape):
+def by_the_definition(x, key, p, starts, full_shape):
     """One Philox block for each element, with none of the kernels' cutting into runs."""
     positions = torch.zeros((), dtype=torch.int64)
     for length, start, full_length in zip(x.shape, starts, full_shape, strict=True):
@@ -49,10 +49,10 @@ def boxes(draw):
     p=st.floats(0.05, 0.95) | st.sampled_from([1e-12, 1.0]),
     key=st.lists(st.integers(0, 2**32 - 1), min_size=4, max_size=4),
 )
-def test_any_box_follows_the_rule(box, dtype, p, key):
+def test_any_box_follows_the_definition(box, dtype, p, key):
     shape, starts, full_shape = box
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-    expected = by_the_rule(x, key, p, starts, full_shape)
+    expected = by_the_definition(x, key, p, starts, full_shape)
     for kernel in backend.choices():
         with backend.using(kernel):
             assert_same(dropout(x, key, p, starts, full_shape), expected)
@@ -63,7 +63,7 @@ def test_any_box_follows_the_rule(box, dtype, p, key):
 def test_positions_past_32_bits_carry(kernel, start):
     arguments = torch.ones(2, 500), KEY, 0.5, [0, start], [2, start + 501]
     with backend.using(kernel):
-        assert_same(dropout(*arguments), by_the_rule(*arguments))
+        assert_same(dropout(*arguments), by_the_definition(*arguments))
 
 
 @kernels
@@ -87,7 +87,7 @@ def every_value(dtype):
 def test_subnormals_overflow_ties_and_nans_round_as_in_torch(kernel, dtype):
     arguments = every_value(dtype), KEY, 1 / 3, [0], [2**16]  # a scale of 1.5 makes many ties
     with backend.using(kernel):
-        assert_same(dropout(*arguments), by_the_rule(*arguments))
+        assert_same(dropout(*arguments), by_the_definition(*arguments))
 
 
 @kernels
@@ -96,7 +96,7 @@ def test_threads_and_pieces_change_nothing(kernel, shape, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     arguments = torch.ones(shape), KEY, 0.5, [0, 3], [shape[0], shape[1] + 6]
     with backend.using(kernel):
-        assert torch.equal(dropout(*arguments), by_the_rule(*arguments))
+        assert torch.equal(dropout(*arguments), by_the_definition(*arguments))
 
 
 def kept(key, p, numel=1 << 20):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.ops.test_dropout import DTYPES, KEY, assert_same, by_the_rule, every_value
+from tests.ops.test_dropout import DTYPES, KEY, assert_same, by_the_definition, every_value
 from zerorng._ops import tables
 from zerorng._ops.dropout import Mask
 
@@ -44,9 +44,9 @@ def program(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "run", "start"), [(1, 2**16, 0), (31, 203, 2**34 - 77), (9, 1, 2)])
-def test_neon_follows_the_rule(program, dtype, rows, run, start):
+def test_neon_follows_the_definition(program, dtype, rows, run, start):
     x, mask, width = every_value(dtype).roll(20_000)[: rows * run].view(rows, run), Mask.of(KEY, 1 / 3), start + run + 1
     request = struct.pack("<5q5If", tables.DTYPES.index(dtype), rows, run, start, width, *KEY, *mask[1:])
     reply = subprocess.check_output([EMULATOR, program], input=request + x.view(torch.uint8).numpy().tobytes())
     found = torch.frombuffer(bytearray(reply), dtype=dtype).view(rows, run)
-    assert_same(found, by_the_rule(x, KEY, 1 / 3, [0, start], [rows, width]))
+    assert_same(found, by_the_definition(x, KEY, 1 / 3, [0, start], [rows, width]))

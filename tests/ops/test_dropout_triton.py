@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zerorng.nn
 from tests.nn.test_dropout import block, gradient_and_next_draw, seeded
-from tests.ops.test_dropout import DTYPES, KEY, assert_same, by_the_rule, every_value
+from tests.ops.test_dropout import DTYPES, KEY, assert_same, by_the_definition, every_value
 from tests.ops.test_triton import run_fresh
 from zerorng._ops import backend, tables
 from zerorng._ops import dropout as kernels
@@ -32,24 +32,24 @@ BOXES = [  # shape, starts, full shape
 ]
 
 
-def check_against_the_rule(device):
+def check_against_the_definition(device):
     cases = [(every_value(dtype), KEY, 1 / 3, [0], [2**16]) for dtype in DTYPES]
     keys = itertools.cycle([KEY, [0] * 4, [1, 0, 1, 0], [2**32 - 1] * 4, [2**31, 0, 2**31, 0]])
     for (shape, *place), dtype, p in zip(BOXES * 3, itertools.cycle(DTYPES), itertools.cycle([0.1, 0.5, 0.9, 1.0])):
         cases.append((torch.randn(shape).to(dtype), next(keys), p, *place))
     for x, *arguments in cases:
-        assert_same(kernels.dropout(x.to(device), *arguments).cpu(), by_the_rule(x, *arguments))
+        assert_same(kernels.dropout(x.to(device), *arguments).cpu(), by_the_definition(x, *arguments))
 
 
 def interpret():
     from zerorng._ops import triton_dropout
 
     with mock.patch.object(kernels, "_kernel_for", lambda x: triton_dropout.launch), np.errstate(all="ignore"):
-        check_against_the_rule("cpu")
+        check_against_the_definition("cpu")
 
 
 @needs_triton
-def test_the_interpreted_kernel_follows_the_rule():
+def test_the_interpreted_kernel_follows_the_definition():
     run_fresh(f"import {__name__} as tests; tests.interpret()", TRITON_INTERPRET="1")
 
 
@@ -76,10 +76,10 @@ def test_it_compiles_and_reads_aligned_rows_in_vectors(code, aligned, capability
 
 
 @needs_gpu
-def test_on_a_gpu_triton_and_the_reference_follow_the_rule():
-    check_against_the_rule("cuda")
+def test_on_a_gpu_triton_and_the_reference_follow_the_definition():
+    check_against_the_definition("cuda")
     with backend.using("torch"):
-        check_against_the_rule("cuda")
+        check_against_the_definition("cuda")
 
 
 @needs_gpu

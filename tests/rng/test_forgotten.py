@@ -1,4 +1,4 @@
-"""A recomputation whose frame is gone must raise: with another frame its gradient would be wrong."""
+"""A recomputation whose state is gone must raise: with another state its gradient would be wrong."""
 
 import functools
 
@@ -8,7 +8,7 @@ import torch
 from tests.rng.support import forked, layout, train_as
 from tests.rng.test_recomputation import assert_replayed, both_modes, forward, region
 from zerorng import rng
-from zerorng.rng import _frames, _hooks
+from zerorng.rng import _hooks, _tokens
 
 pytestmark = both_modes
 CAPACITY = 32
@@ -16,7 +16,7 @@ CAPACITY = 32
 
 @pytest.fixture(autouse=True)
 def small_tables(monkeypatch):
-    monkeypatch.setattr(_frames, "CAPACITY", CAPACITY)
+    monkeypatch.setattr(_tokens, "CAPACITY", CAPACITY)
     rng.reset()
     train_as()
 

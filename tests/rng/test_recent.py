@@ -12,36 +12,36 @@ from torch.utils.checkpoint import checkpoint
 from tests.rng.support import draw, forked, train_as
 from zerorng import rng
 from zerorng.nn import _keys, dropout
-from zerorng.rng import _frames, _hooks
-from zerorng.rng._recent import RecentFrames, RecentKeys
-from zerorng.rng._streams import Frame, Masks, Moment, Place
+from zerorng.rng import _hooks, _tokens
+from zerorng.rng._recent import RecentKeys, RecentStates
+from zerorng.rng._streams import Coordinates, Interval, MaskCounter, TrackerState
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
 
 KEYS = [0, 1, 2, 2**53, 2**53 + 1, 2**63, 2**64 - 2, 2**64 - 1]  # as floats, some would be equal
 counts = st.sampled_from([0, 1, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**70])
 texts = st.sampled_from(["", "ab", "0" * 64, "a1" * 32, "A1" * 32, "a1" * 33, "no key"])
-frames = st.builds(
-    Frame,
-    st.builds(Moment, st.sampled_from(KEYS), counts, st.none() | counts, st.booleans(), texts),
-    st.builds(Place, counts, counts),
+states = st.builds(
+    TrackerState,
+    st.builds(Interval, st.sampled_from(KEYS), counts, st.none() | counts, st.booleans(), texts),
+    st.builds(Coordinates, counts, counts),
     st.sampled_from(["dropout", "data"]),
     texts,
     st.sampled_from([(), (("data", 1),)]),
     st.sampled_from([(), (("data", "key"),)]),
     st.booleans(),
-    st.none() | st.builds(Masks, texts, counts),
+    st.none() | st.builds(MaskCounter, texts, counts),
 )
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
-@given(st.integers(1, 5), st.lists(st.tuples(st.sampled_from(KEYS), frames), min_size=8, max_size=20))
-def test_the_most_recent_frames_come_back_exactly(capacity, entries):
-    table, expected = RecentFrames(capacity), {}
-    for key, frame in entries:
-        table.put(key, frame)
+@given(st.integers(1, 5), st.lists(st.tuples(st.sampled_from(KEYS), states), min_size=8, max_size=20))
+def test_the_most_recent_states_come_back_exactly(capacity, entries):
+    table, expected = RecentStates(capacity), {}
+    for key, state in entries:
+        table.put(key, state)
         expected.pop(key, None)
-        expected = dict([*expected.items(), (key, frame)][-capacity:])
+        expected = dict([*expected.items(), (key, state)][-capacity:])
         assert repr([table.get(key) for key in KEYS]) == repr([expected.get(key) for key in KEYS])  # tokens hash it
 
 
@@ -79,7 +79,7 @@ def test_steps_leave_nothing_behind_but_slots(manual_seeds, monkeypatch):
         early, late = bytes_after(range(50)), bytes_after(range(50, 350))
     finally:
         tracemalloc.stop()
-    assert late - early < 300 * 128  # a pointer for each of a step's six frames; whole ones would take 3,000 bytes
+    assert late - early < 300 * 128  # a pointer for each of a step's six states; whole ones would take 3,000 bytes
     assert late < 1.5 * 2**20  # with the arrays at their full size, though most pages are not touched yet
 
 
@@ -88,7 +88,7 @@ def test_thousands_of_forks_between_a_forward_and_its_backward(reentrant):
     train_as()
     x = torch.ones(256, requires_grad=True)
     y = checkpoint(region, x, use_reentrant=reentrant)
-    for _ in range(_frames.CAPACITY // 2 - 2):
+    for _ in range(_tokens.CAPACITY // 2 - 2):
         with rng.fork("data"):
             pass
     y.sum().backward()

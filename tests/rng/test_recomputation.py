@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from tests.rng.support import draw, forked, train_as
 from zerorng import rng
-from zerorng.rng import _frames, _hooks
+from zerorng.rng import _hooks, _tokens
 
 both_modes = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -95,7 +95,7 @@ def test_any_nesting_of_forks_and_checkpoints(program, reentrant, backward_at):
     program = [("checkpoint", reentrant, program), *program]
     try:
         checkpointed = run(program, True, backward_at)
-    except RuntimeError as error:  # allowed only where one manual seed may stand for two frames
+    except RuntimeError as error:  # allowed only where one manual seed may stand for two states
         assert "can't be replayed" in str(error)
         assert "seeded" in str(program) and str(program).count("manual_seed") > 1
     else:
@@ -133,7 +133,7 @@ def test_the_same_manual_seed_before_every_forward(reentrant):
 
 
 @both_modes
-def test_a_manual_seed_that_hides_the_frame_is_refused(reentrant):
+def test_a_manual_seed_that_hides_the_state_is_refused(reentrant):
     train_as()
     torch.manual_seed(0)
     _, early = forward(reentrant)
@@ -159,8 +159,8 @@ def test_one_manual_seed_inside_and_outside_a_seeded_block_is_refused(reentrant)
 
 
 @both_modes
-def test_a_frame_that_is_forgotten_is_refused(reentrant, monkeypatch):
-    monkeypatch.setattr(_frames, "CAPACITY", 8)
+def test_a_state_that_is_forgotten_is_refused(reentrant, monkeypatch):
+    monkeypatch.setattr(_tokens, "CAPACITY", 8)
     rng.reset()
     train_as()
     _, y = forward(reentrant)
@@ -222,8 +222,8 @@ def test_two_backward_passes_through_one_graph():
 
 
 @both_modes
-def test_a_state_that_is_put_back_after_its_frame_is_forgotten_serves_only_later_passes(reentrant, monkeypatch):
-    monkeypatch.setattr(_frames, "CAPACITY", 8)
+def test_a_state_that_is_put_back_after_its_token_is_forgotten_serves_only_later_passes(reentrant, monkeypatch):
+    monkeypatch.setattr(_tokens, "CAPACITY", 8)
     rng.reset()
     train_as()
     state = torch.get_rng_state()

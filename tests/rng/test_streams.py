@@ -48,11 +48,11 @@ def test_seeds_ranks_and_streams_never_collide():
 def test_keys_use_more_than_32_bits():
     rng.seed_all(0)
     by_low_bits, label = {}, 0
-    while (twin := by_low_bits.setdefault(rng.seed_for(label) % 2**32, label)) == label:
+    while (other := by_low_bits.setdefault(rng.seed_for(label) % 2**32, label)) == label:
         label += 1
-    by_seed = [torch.rand(4, generator=torch.Generator().manual_seed(rng.seed_for(i))) for i in (twin, label)]
+    by_seed = [torch.rand(4, generator=torch.Generator().manual_seed(rng.seed_for(i))) for i in (other, label)]
     assert torch.equal(*by_seed)
-    assert not torch.equal(*(torch.rand(4, generator=rng.generator(i)) for i in (twin, label)))
+    assert not torch.equal(*(torch.rand(4, generator=rng.generator(i)) for i in (other, label)))
 
 
 def known_answers():
@@ -93,6 +93,17 @@ KNOWN_ANSWERS = {
 def test_known_answers():
     """Saved runs depend on these. Never update them."""
     assert known_answers() == KNOWN_ANSWERS
+
+
+def test_known_tokens():
+    """Saved generator states hold these, and `torch.initial_seed()` shows them. Never update them."""
+    train_as(7, rank=5, dp=1, tp=1)
+    record = rng.identity()
+    assert torch.initial_seed() == 6712209032412841412
+    with rng.fork("tensor"):
+        assert torch.initial_seed() == 6713349497782716617
+    with rng.replay(record), rng.fork("tensor"):
+        assert torch.initial_seed() == 6712716847626369894
 
 
 def test_another_process_with_another_hash_seed_gets_the_known_answers():

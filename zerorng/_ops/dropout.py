@@ -1,7 +1,7 @@
 """Counter-based dropout: an element's fate depends on the key and on its position in the unsplit tensor alone.
 
 The element at row-major position `i` is kept if word `i` of the key's Philox sequence is at least `p * 2**32`. It is
-multiplied by `1 / (1 - p)` or by 0, so that a NaN stays visible, as in torch. Saved runs depend on this rule.
+multiplied by `1 / (1 - p)` or by 0, so that a NaN stays visible, as in torch. Saved runs depend on this definition.
 """
 
 from __future__ import annotations
@@ -9,27 +9,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zerorng._ops import backend, philox, tables
+from zerorng._ops.launch_args import Mask
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PIECE_NUMEL = {"cpu": 1 << 16, "other": 1 << 22}  # bounds the reference's int64 temporaries
-
-
-class Mask(NamedTuple):
-    """A dropout mask, as the numbers that decide which elements are kept, and what they are multiplied by."""
-
-    key: Sequence[int]
-    threshold: int
-    scale: float
-
-    @classmethod
-    def of(cls, key: Sequence[int], p: float) -> Mask:
-        return cls(key, min(round(p * 2**32), 2**32 - 1), 1 / (1 - p) if p < 1 else 0.0)
+_PART_NUMEL = {"cpu": 1 << 16, "other": 1 << 22}  # bounds the reference's int64 temporaries
 
 
 def dropout(x: Tensor, key: Sequence[int], p: float, starts: Sequence[int], full_shape: Sequence[int]) -> Tensor:
@@ -75,16 +64,16 @@ def _runs(shape: Sequence[int], starts: Sequence[int], full_shape: Sequence[int]
 
 def reference(out: Tensor, x: Tensor, mask: Mask, first: int, row_stride: int) -> None:
     """Plain torch, for any device and dtype."""
-    piece_numel = _PIECE_NUMEL.get(x.device.type, _PIECE_NUMEL["other"])
+    part_numel = _PART_NUMEL.get(x.device.type, _PART_NUMEL["other"])
     rows, run = x.shape
-    piece_rows = max(1, piece_numel // run)
+    part_rows = max(1, part_numel // run)
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-    for row, column in itertools.product(range(0, rows, piece_rows), range(0, run, piece_numel)):
-        piece = slice(row, row + piece_rows), slice(column, column + piece_numel)
-        values = x[piece].to(wide)
+    for row, column in itertools.product(range(0, rows, part_rows), range(0, run, part_numel)):
+        part = slice(row, row + part_rows), slice(column, column + part_numel)
+        values = x[part].to(wide)
         row_starts = torch.arange(row, row + len(values), device=x.device) * row_stride + (first + column)
         kept = philox.words(mask.key, row_starts, values.shape[1]) >= mask.threshold
-        out[piece] = values * kept.to(wide).mul_(mask.scale)
+        out[part] = values * kept.to(wide).mul_(mask.scale)
 
 
 def _native(out: Tensor, x: Tensor, mask: Mask, first: int, row_stride: int) -> None:

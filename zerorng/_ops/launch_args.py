@@ -1,12 +1,12 @@
 """The arguments of the reference and Triton kernels: pieces checked against their tables and buffers.
 
 They hold only the pieces that have work, and are complete before anything is written. kernels/pieces.cpp makes the same
-checks for native code.
+checks for native code. Dropout has no pieces, and takes a `Mask`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -220,3 +220,15 @@ def update(rule: Rule, tables: UpdateTables, pieces: Int64s, coefficients: Float
         coefficients,
         rows,
     )
+
+
+class Mask(NamedTuple):
+    """A dropout mask, as the numbers that decide which elements are kept, and what they are multiplied by."""
+
+    key: Sequence[int]
+    threshold: int
+    scale: float
+
+    @classmethod
+    def of(cls, key: Sequence[int], p: float) -> Mask:
+        return cls(key, min(round(p * 2**32), 2**32 - 1), 1 / (1 - p) if p < 1 else 0.0)

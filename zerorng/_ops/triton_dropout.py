@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from zerorng._ops.dropout import Mask
+from zerorng._ops.launch_args import Mask
 from zerorng._ops.tables import DTYPES
 from zerorng._ops.triton_tiles import narrow, widen
 

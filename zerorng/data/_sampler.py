@@ -15,11 +15,14 @@ from zerorng.data._shuffle import shuffled
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._tracker import tracker
 
-_BLOCK = 4096  # positions of the shuffle worked out at a time
+_WINDOW = 4096  # positions of the shuffle worked out at a time
 
 
 class SampleIndex(int):
-    """An index that any data set accepts, and that tells a `SeededDataset` in any worker its seed and epoch."""
+    """A sample's index that also carries a seed and an epoch, to a `SeededDataset` in any worker.
+
+    It is an `int`, so any other data set accepts it too.
+    """
 
     seed: int
     epoch: int
@@ -37,7 +40,7 @@ class MicrobatchSampler(Sampler[list[int]]):
     """A `batch_sampler` that yields this replica's micro-batches in the order of `zerorng.microbatches(microbatches)`.
 
     Epochs follow one another, each shuffled anew, from `start_step` up to `stop_step` or for ever. What micro-batch
-    `i` of a step holds does not depend on the number of replicas. A step may span two epochs, so no sample is
+    `i` of a step holds does not depend on the number of replicas. A step may cover two epochs, so no sample is
     dropped or repeated; with `drop_last`, an epoch ends at its last whole step instead. `dataset` may be a length.
 
     `seed` and `layout` default to the run's at the time that iteration starts, so a loaded seed counts.
@@ -111,11 +114,11 @@ class MicrobatchSampler(Sampler[list[int]]):
         for position in range(first, first + self._microbatch_size):
             epoch, index = divmod(position, self._epoch_size)
             if self._shuffle:
-                index = _block(seed, epoch, self._length, index // _BLOCK)[index % _BLOCK]
+                index = _window(seed, epoch, self._length, index // _WINDOW)[index % _WINDOW]
             indices.append(SampleIndex(index, seed, epoch))
         return indices
 
 
 @functools.lru_cache(maxsize=8)
-def _block(seed: int, epoch: int, length: int, number: int) -> list[int]:
-    return shuffled(derive("shuffle", seed, epoch), length, number * _BLOCK, min((number + 1) * _BLOCK, length))
+def _window(seed: int, epoch: int, length: int, number: int) -> list[int]:
+    return shuffled(derive("shuffle", seed, epoch), length, number * _WINDOW, min((number + 1) * _WINDOW, length))

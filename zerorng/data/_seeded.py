@@ -11,21 +11,22 @@ from torch.utils.data import Dataset
 
 from zerorng.data._sampler import SampleIndex
 from zerorng.rng._keys import SEED_LIMIT, check_count, derive
-from zerorng.rng._streams import Moment, Place
+from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
 
 
 class _Samples(list):
-    """A batch on its way to `collate_fn`, with the indices that it came from."""
+    """A list of samples on its way to `collate_fn`, which also carries their indices."""
 
     indices: list[SampleIndex]
 
 
 class SeededDataset(Dataset):
-    """Reads each sample of `dataset` with torch, Python and NumPy seeded by the run's seed, the epoch and the index.
+    """A wrapper of a map-style data set, whose random draws depend on the run's seed, the epoch and the index alone.
 
-    The caller's generators are put back afterwards. A `MicrobatchSampler` supplies the epoch; with any other
-    sampler, call `set_epoch`. Wrap the outermost data set, since `Subset` and its like replace the indices.
+    It seeds torch, Python and NumPy for each sample, and puts the caller's generators back afterwards.
+    A `MicrobatchSampler` supplies the epoch; with any other sampler, call `set_epoch`. Wrap the outermost data set,
+    since `Subset` and its like replace the indices.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -50,14 +51,14 @@ class SeededDataset(Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         samples = _Samples()
-        samples.indices = [self._dated(index) for index in indices]
-        with tracker.preserved(keep_frames=False):
+        samples.indices = [self._with_epoch(index) for index in indices]
+        with tracker.preserved(keep_tokens=False):
             for index in samples.indices:
                 _begin(index.seed, "sample", index.epoch, int(index))
                 samples.append(self.dataset[int(index)])
         return samples
 
-    def _dated(self, index: int) -> SampleIndex:
+    def _with_epoch(self, index: int) -> SampleIndex:
         if isinstance(index, SampleIndex):
             return index
         if self._seed_and_epoch is None:
@@ -73,18 +74,18 @@ class SeededDataset(Dataset):
 
 
 class SeededCollate:
-    """Runs `collate` seeded by the batch's samples and their epochs, for mixup, token masking and the like."""
+    """A `collate_fn` that seeds `collate` by the batch's indices and epochs, for mixup, token masking and the like."""
 
     def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
         self._collate = collate
 
     def __call__(self, samples: list[Any]) -> Any:
         indices = cast(_Samples, samples).indices
-        with tracker.preserved(keep_frames=False):
+        with tracker.preserved(keep_tokens=False):
             _begin(indices[0].seed, "collate", [[index.epoch, int(index)] for index in indices])
             return self._collate(list(samples))
 
 
 def _begin(seed: int, *what: Any) -> None:
     """Start streams that know nothing of the rank or the clock, so that `rng.fork` works in a data set too."""
-    tracker.begin(Moment(seed, salt=derive(*what)), Place(), "data")
+    tracker.begin(Interval(seed, salt=derive(*what)), Coordinates(), "data")

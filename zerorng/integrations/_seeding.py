@@ -28,7 +28,7 @@ def start_streams(seed: int | None) -> int:
             f"zerorng.init() made {layout.dp_size} replica(s) of {layout.world_size} ranks, but the framework gives "
             "every rank its own batches. Leave out tensor_parallel= and mesh=, or write the training loop yourself."
         )
-    in_force = tracker.run.seed if tracker.run is not None and tracker.frames.named() is not None else None
+    in_force = tracker.run.seed if tracker.run is not None and tracker.tokens.named() is not None else None
     if seed is None:
         seed = torch.initial_seed() if in_force is None else in_force
     views = world_channel().all_gather([seed, in_force], "seeding the framework's ranks")

@@ -70,12 +70,12 @@ def _drop_distributed(x: DTensor, p: float) -> Tensor:
         x = x.redistribute(mesh, placements)
     starts, lengths = [0] * x.ndim, list(x.shape)
     for mesh_dim, placement in enumerate(placements):
-        if isinstance(placement, Shard):  # cut as torch.chunk cuts: the last pieces may be short or empty
+        if isinstance(placement, Shard):  # cut as torch.chunk cuts: the last shards may be short or empty
             length = lengths[placement.dim]
-            piece = -(-length // mesh.size(mesh_dim))
-            skipped = min(piece * mesh.get_local_rank(mesh_dim), length)
+            most = -(-length // mesh.size(mesh_dim))
+            skipped = min(most * mesh.get_local_rank(mesh_dim), length)
             starts[placement.dim] += skipped
-            lengths[placement.dim] = min(piece, length - skipped)
+            lengths[placement.dim] = min(most, length - skipped)
     local = x.to_local()
     if list(local.shape) != lengths:
         raise ValueError(
@@ -86,7 +86,7 @@ def _drop_distributed(x: DTensor, p: float) -> Tensor:
 
 
 class Dropout(torch.nn.Dropout):
-    """`torch.nn.Dropout` on `zerorng.nn.dropout`. Calling it takes that function's `shard`."""
+    """A `torch.nn.Dropout` module that calls `zerorng.nn.dropout`. Its `forward` takes that function's `shard`."""
 
     def forward(self, input: Tensor, *, shard: tuple[int, int, int] | None = None) -> Tensor:
         output = dropout(input, self.p, self.training, shard=shard)

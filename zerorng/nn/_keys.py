@@ -17,8 +17,8 @@ from torch import Tensor
 
 from zerorng._compat import dispatch
 from zerorng._compat.autograd import in_backward
-from zerorng.rng._frames import CAPACITY
 from zerorng.rng._recent import RecentKeys
+from zerorng.rng._tokens import CAPACITY
 from zerorng.rng._tracker import tracker
 
 _WORDS = struct.Struct("<4I")

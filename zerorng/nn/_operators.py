@@ -30,7 +30,10 @@ def _dropout(x: Tensor, key: Tensor, p: float, starts: Sequence[int], full_shape
 
 
 class _Dropout(torch.autograd.Function):
-    """The mask is a diagonal matrix, so every derivative is the same operator with the same key."""
+    """The dropout operator as an autograd function, for both modes of autograd and for `torch.func`.
+
+    The mask is a diagonal matrix, so every derivative is the same operator with the same key.
+    """
 
     generate_vmap_rule = True
 
@@ -54,7 +57,10 @@ class _Dropout(torch.autograd.Function):
 
 
 class _PlainDropout(torch.autograd.Function):
-    """`_Dropout` where nothing watches the dispatcher. It saves that trip, and torch's reading of a signature."""
+    """A faster `_Dropout` that calls the kernel directly, for plain CPU tensors with no tracer, transform or mode.
+
+    It skips the dispatcher, and has no `setup_context`, with which torch inspects a signature at every call.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, key: Tensor, *options: Any) -> Tensor:
@@ -81,7 +87,7 @@ torch.library.register_autograd(
 
 
 def drop(x: Tensor, p: float, starts: Sequence[int], full_shape: Sequence[int]) -> Tensor:
-    """Take one key, whatever the shape, and apply its mask to the box `x`."""
+    """Take one key, whatever the shape, and apply its mask to `x`, the part of `full_shape` at `starts`."""
     key = next_key()
     if torch.compiler.is_compiling():
         return torch.ops.zerorng.dropout.default(x, key, p, starts, full_shape)

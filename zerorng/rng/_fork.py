@@ -11,17 +11,19 @@ from zerorng._compat.autograd import in_backward
 from zerorng._compat.compiler import outside_compiler
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive, encode_labels
-from zerorng.rng._streams import Frame, stream_key
-from zerorng.rng._tracker import Level, Run, tracker
+from zerorng.rng._streams import TrackerState, stream_key
+from zerorng.rng._tracker import OpenStream, Run, tracker
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
 class _Entry(NamedTuple):
-    outer: Frame
-    inner: Frame
-    outer_state: _generators.TorchState
+    """One entry into a fork: what is needed to put the outer stream back when it ends."""
+
+    outer: TrackerState
+    inner: TrackerState
+    outer_generators: _generators.TorchState
     labelled: bool
     run: Run | None
     depth: int
@@ -29,7 +31,7 @@ class _Entry(NamedTuple):
 
 
 class fork:
-    """Draw from the stream `name` in a `with` block or a decorated function, then put the outer stream back.
+    """A context manager and decorator that draws from the stream `name`, then puts the outer stream back.
 
     Each entry gives fresh numbers, counted for each stream. With `labels`, the numbers depend on the labels and not
     on what came before, and so do those of the forks inside. Stock activation checkpointing replays both kinds.
@@ -66,19 +68,19 @@ class fork:
 
 @outside_compiler
 def _enter(entries: list[_Entry], name: str, labels: tuple[Any, ...]) -> None:
-    level = Level(name, encode_labels(labels) if labels else "")
+    opened = OpenStream(name, encode_labels(labels) if labels else "")
     if labels:
-        outer = tracker.replayable_frame()
-        inner = outer._replace(stream=name, scope=derive(*level), counts=(), pinned=())
-        key = derive(stream_key(outer, name, tracker.stream(name)), "labels", level.labels)
+        outer = tracker.replayable_state()
+        inner = outer._replace(stream=name, scope=derive(*opened), counts=(), pinned=())
+        key = derive(stream_key(outer, name, tracker.stream(name)), "labels", opened.labels)
     else:
         outer, inner, key = tracker.next_entry(name)
-    outer_state, run = _generators.get_torch_state(), tracker.run
+    outer_generators, run = _generators.get_torch_state(), tracker.run
     tracker.install(inner, key)
-    depth, rekeyings = (len(run.levels), run.rekeyings) if run else (0, 0)
-    entries.append(_Entry(outer, inner, outer_state, bool(labels), run, depth, rekeyings))
+    depth, rekeyings = (len(run.open_streams), run.rekeyings) if run else (0, 0)
+    entries.append(_Entry(outer, inner, outer_generators, bool(labels), run, depth, rekeyings))
     if run is not None:
-        run.levels.append(level)
+        run.open_streams.append(opened)
 
 
 @outside_compiler
@@ -88,28 +90,28 @@ def _leave(entries: list[_Entry]) -> None:
     if run is not entry.run:  # seeded again or loaded meanwhile, which wins
         return
     if run is not None:
-        del run.levels[entry.depth :]
-        if run.rekeyings != entry.rekeyings:  # a step went by, so the saved state is out of date
+        del run.open_streams[entry.depth :]
+        if run.rekeyings != entry.rekeyings:  # a step went by, so the outer generators' states are out of date
             tracker.rekey(_with_later_counts(run.latest, entry.outer, unclocked_only=True))
             return
-    frame = entry.outer
+    state = entry.outer
     if not entry.labelled:
-        # Forks made inside this one stay counted. After a manual_seed, the generator no longer names their frame.
-        last = tracker.frames.named() or (tracker.recomputed if in_backward() or run is None else run.latest)
-        if last is None or (last.moment, last.scope) != (frame.moment, frame.scope):
+        # Forks made inside this one stay counted. After a manual_seed, the generator no longer names their state.
+        last = tracker.tokens.named() or (tracker.recomputed if in_backward() or run is None else run.latest)
+        if last is None or (last.interval, last.scope) != (state.interval, state.scope):
             last = entry.inner
-        frame = _with_later_counts(frame._replace(counts=last.counts, pinned=last.pinned), entry.inner)
-    tracker.install(frame, entry.outer_state)
+        state = _with_later_counts(state._replace(counts=last.counts, pinned=last.pinned), entry.inner)
+    tracker.install(state, entry.outer_generators)
 
 
-def _with_later_counts(frame: Frame, other: Frame, *, unclocked_only: bool = False) -> Frame:
-    """`frame`, with each count raised to `other`'s, so that no entry repeats unless its state was set."""
+def _with_later_counts(state: TrackerState, other: TrackerState, *, unclocked_only: bool = False) -> TrackerState:
+    """`state`, with each count raised to `other`'s, so that no entry repeats unless its state was set."""
     for name, count in other.counts:
-        if name in dict(frame.pinned) or (unclocked_only and tracker.stream(name).clocked):
+        if name in dict(state.pinned) or (unclocked_only and tracker.stream(name).clocked):
             continue
-        if count > frame.count(name):
-            frame = frame.with_count(name, count)
-    return frame
+        if count > state.count(name):
+            state = state.with_count(name, count)
+    return state
 
 
 @outside_compiler
@@ -122,11 +124,11 @@ def switch(name: str) -> str:
     outer, inner, key = tracker.next_entry(name)
     tracker.install(inner, key)
     if tracker.run is not None and not in_backward():
-        tracker.run.levels[-1] = tracker.run.levels[-1]._replace(name=name)
+        tracker.run.open_streams[-1] = tracker.run.open_streams[-1]._replace(name=name)
     return outer.stream
 
 
 @outside_compiler
 def current_stream() -> str:
     """The name of the stream that torch's generators draw from."""
-    return tracker.frame().stream
+    return tracker.state().stream

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from zerorng._compat import cpu_generator
-from zerorng.rng._frames import is_token
 from zerorng.rng._keys import as_seed, derive
+from zerorng.rng._tokens import is_token
 
 
 class Accelerator:
@@ -47,12 +47,13 @@ class Accelerator:
         """Its state; or, before it runs, the seed that it will start from."""
         if self.is_running():
             return self._module.get_rng_state(*self._device())
-        field = torch.initial_seed()
+        initial_seed = torch.initial_seed()
         if self._keyed is not None:
             then, seed = self._keyed
-            if then == field or (is_token(then) and is_token(field)):  # a mask changes the token, and no seed
+            # A mask changes the token, and no seed.
+            if then == initial_seed or (is_token(then) and is_token(initial_seed)):
                 return seed
-        return field  # torch.manual_seed came later, and gave every device this seed
+        return initial_seed  # torch.manual_seed came later, and gave every device this seed
 
     def set_state(self, state: torch.Tensor | int) -> None:
         if isinstance(state, int):
@@ -93,6 +94,8 @@ def use_device(device: torch.device) -> None:
 
 
 class TorchState(NamedTuple):
+    """The states of torch's default generators. `device` is a seed until the device runs, and None without one."""
+
     cpu: torch.Tensor
     device: torch.Tensor | int | None
 

@@ -6,8 +6,8 @@ from zerorng._layout import Layout
 from zerorng.rng import _generators
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._saved import check_local_state, load_local_state, load_resharded_state, local_state
-from zerorng.rng._streams import Moment, Place
-from zerorng.rng._tracker import Level, Run, tracker
+from zerorng.rng._streams import Coordinates, Interval
+from zerorng.rng._tracker import OpenStream, Run, tracker
 
 __all__ = [
     "check_local_state",
@@ -42,9 +42,9 @@ def start(seed: int, layout: Layout, *, stream: str = "init") -> None:
     seed = check_seed(seed)
     tracker.stream(stream)
     tracker.streams = tracker.declared | {stream: tracker.declared.get(stream, tracker.streams[stream])}
-    tracker.frames.forget_manual_seeds()
+    tracker.tokens.forget_manual_seeds()
     _generators.use_device(layout.device)
-    tracker.begin(Moment(seed, building=stream == "init"), Place.of(layout), stream)
+    tracker.begin(Interval(seed, building=stream == "init"), Coordinates.of(layout), stream)
 
 
 def check_optimizer_seed(seed: int | None) -> None:
@@ -67,9 +67,9 @@ def optimizer_built(seed: int | None, layout: Layout) -> None:
         if seed is not None:
             start(seed, layout, stream="dropout")
         return
-    if _settle(run, layout) or run.building or run.levels[0].name == "init":
+    if _settle(run, layout) or run.building or run.open_streams[0].name == "init":
         tracker.finish_building()
-        tracker.move_on(run.latest.moment.microbatch, run.latest)
+        tracker.start_interval(run.latest.interval.microbatch, run.latest)
 
 
 def step_finished() -> None:
@@ -97,10 +97,10 @@ def microbatch_started(index: int) -> None:
     _give_loop_its_own_clock(run)
     tracker.note_positions()
     outside = tracker.leave_loop()
-    run.before_loop = (list(run.levels), outside)
-    if run.levels[0].name == "init":  # which would give every micro-batch the same masks
-        run.levels[0] = Level("dropout")
-    tracker.move_on(index)
+    run.before_loop = (list(run.open_streams), outside)
+    if run.open_streams[0].name == "init":  # which would give every micro-batch the same masks
+        run.open_streams[0] = OpenStream("dropout")
+    tracker.start_interval(index)
 
 
 def loop_finished() -> None:
@@ -108,7 +108,7 @@ def loop_finished() -> None:
     if (run := tracker.run) is not None:
         _give_loop_its_own_clock(run)
         tracker.note_positions()
-        tracker.move_on(carried=tracker.leave_loop())
+        tracker.start_interval(carried=tracker.leave_loop())
         run.looped = True
 
 
@@ -136,23 +136,23 @@ def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:
     if run is None:
         _generators.use_device(layout.device)
         with _generators.preserved():
-            run = tracker.begin(Moment(seed, clock), Place.of(layout), "dropout")
+            run = tracker.begin(Interval(seed, clock), Coordinates.of(layout), "dropout")
     _settle(run, layout)
     carried = tracker.leave_loop()
     run.seed, run.clock, run.loaded, run.looped = seed, clock, True, False
-    run.levels[0] = Level("dropout")
+    run.open_streams[0] = OpenStream("dropout")
     run.history.clear()
-    tracker.frames.forget_manual_seeds()
+    tracker.tokens.forget_manual_seeds()
     tracker.finish_building()
-    tracker.move_on(carried=carried)
+    tracker.start_interval(carried=carried)
 
 
 def _settle(run: Run, layout: Layout) -> bool:
     """Replace coordinates that were a guess. Returns whether they changed."""
-    if run.placed:
+    if run.knows_coords:
         return False
-    guess, run.place, run.placed = run.place, Place.of(layout), True
+    guess, run.coords, run.knows_coords = run.coords, Coordinates.of(layout), True
     _generators.use_device(layout.device)
-    if guess.dp != run.place.dp and not run.building:
+    if guess.dp != run.coords.dp and not run.building:
         tracker.key_python_and_numpy(per_replica=True)
-    return guess != run.place
+    return guess != run.coords

@@ -11,13 +11,13 @@ from typing import Any
 from zerorng.rng._keys import check_count, check_seed
 from zerorng.rng._registry import streams
 from zerorng.rng._saved import describe_streams, parse_streams
-from zerorng.rng._streams import BUILT_IN, Moment, Place
+from zerorng.rng._streams import BUILT_IN, Coordinates, Interval
 from zerorng.rng._tracker import tracker
 
 
 @dataclass(frozen=True)
 class Identity:
-    """All that this rank's draws depend on, from the start of the present micro-batch or step."""
+    """A record of all that this rank's draws depend on, from the start of the present micro-batch or step."""
 
     seed: int
     clock: int
@@ -44,11 +44,10 @@ class Identity:
 
 def identity() -> Identity:
     """A record to log beside a micro-batch. Taking it draws nothing."""
-    frame, seeds = tracker.frame(bind=False), tuple(streams().items())
-    moment, added = frame.moment, json.dumps(describe_streams())
-    return Identity(
-        moment.seed, moment.clock, moment.microbatch, *frame.place, tracker.seeded_run().opening, seeds, added
-    )
+    state, seeds = tracker.state(bind=False), tuple(streams().items())
+    interval, added = state.interval, json.dumps(describe_streams())
+    stream = tracker.seeded_run().first_stream
+    return Identity(interval.seed, interval.clock, interval.microbatch, *state.coords, stream, seeds, added)
 
 
 @contextlib.contextmanager
@@ -61,8 +60,8 @@ def replay(record: Identity | Mapping[str, Any]) -> Iterator[None]:
     try:
         microbatch = None if fields["microbatch"] is None else check_count("microbatch", fields["microbatch"])
         clock, stream = check_count("clock", fields["clock"]), fields["stream"]
-        moment = Moment(check_seed(fields["seed"]), clock, microbatch, building=stream == "init" and clock == 0)
-        place = Place(
+        interval = Interval(check_seed(fields["seed"]), clock, microbatch, building=stream == "init" and clock == 0)
+        coords = Coordinates(
             *(check_count(name, fields[name]) for name in ("rank", "dp_rank", "sp_rank", "pp_rank", "tp_rank"))
         )
         added, logged = parse_streams(fields["added_streams"]), dict(fields["stream_seeds"])
@@ -70,14 +69,14 @@ def replay(record: Identity | Mapping[str, Any]) -> Iterator[None]:
         raise ValueError(f"This is not an identity ({error!r}). Pass rng.identity() or its as_dict().") from error
     with tracker.preserved():
         tracker.streams = BUILT_IN | added
-        tracker.begin(moment, place, stream, borrowed=True)
+        tracker.begin(interval, coords, stream, borrowed=True)
         if streams() != logged:
             raise ValueError(
                 "This identity's stream seeds don't follow from its other fields. It was edited, or taken inside a "
                 "data set, or a log rounded its 64-bit integers. Store as_dict() with json.dumps."
             )
-        tracker.frames.mark_boundary()
+        tracker.tokens.mark_boundary()
         try:
             yield
         finally:
-            tracker.frames.mark_boundary()
+            tracker.tokens.mark_boundary()

@@ -36,20 +36,20 @@ def check() -> None:
 
 
 def _report() -> _Report:
-    place, _ = tracker.own_place()
-    report: _Report = {"rank": world()[0], "replica": place.dp, "sp": place.sp, "pp": place.pp, "tp": place.tp}
+    coords, _ = tracker.own_coords()
+    report: _Report = {"rank": world()[0], "replica": coords.dp, "sp": coords.sp, "pp": coords.pp, "tp": coords.tp}
     digest = _generators.torch_digest()
     if (run := tracker.run) is None:  # torch's generators serve as the dropout stream
         stream = {"varies_over": ["replica"], "position": digest, "draws": [digest], "definition": None}
         return report | {"run": None, "streams": {"dropout": stream}}
-    frame, positions = tracker.frame(bind=False), tracker.positions()
+    state, positions = tracker.state(bind=False), tracker.positions()
     streams = {
         name: {
             "varies_over": list(stream.varies_over),
             "definition": repr(stream),
             "position": f"{run.history.get(name)} {positions.get(name)}",
-            "count": frame.count(name),
-            "draws": [entries_key(frame, name, stream), *([digest] if name == frame.stream else [])],
+            "count": state.count(name),
+            "draws": [entries_key(state, name, stream), *([digest] if name == state.stream else [])],
         }
         for name, stream in tracker.streams.items()
     }
@@ -129,8 +129,8 @@ def load_states(states: Sequence[Mapping[str, Any]]) -> None:
         own = states[rank if len(states) == size else 0]
         _saved.check_local_state(own)
         _saved.check_local_state(states[0])
-        place = tracker.own_place()[0]._asdict()
-        fits = len(states) == size and (own["tracker"] is None or own["tracker"]["coordinates"] == place)
+        coords = tracker.own_coords()[0]._asdict()
+        fits = len(states) == size and (own["tracker"] is None or own["tracker"]["coordinates"] == coords)
     except ValueError as caught:
         error = str(caught)
     verdicts = _all_gather([error, fits], "rng.load_states()")

@@ -11,13 +11,13 @@ import struct
 
 import numpy as np
 
-from zerorng.rng._streams import Frame, Masks, Moment
+from zerorng.rng._streams import Interval, MaskCounter, TrackerState
 
 _RECORD = struct.Struct("=IiI32s")  # what changes at every step: clock, micro-batch or -1, masks made, masks' key
 
 
 class RecentKeys:
-    """The `capacity` distinct 64-bit keys that were added last. Each has a slot, by which values can be stored."""
+    """A set of the last `capacity` distinct 64-bit keys. Each has a slot, by which values can be stored beside it."""
 
     def __init__(self, capacity: int) -> None:
         self._keys = np.empty(capacity, np.uint64)
@@ -47,38 +47,42 @@ class RecentKeys:
         return slot
 
 
-class RecentFrames:
-    """The frames of the most recent keys. Each is a record, and an outline that it shares with other steps' frames."""
+class RecentStates:
+    """A map from the last `capacity` keys to tracker states, which come back exactly as they were put.
+
+    A state is stored in two parts. Its *record* is the few bytes that change at every step. Its *outline* is the rest,
+    a tuple that it shares with the states of other steps.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.keys = RecentKeys(capacity)
         self._records = np.empty(capacity * _RECORD.size, np.uint8)
-        self._outlines: list[tuple | Frame] = []  # a frame that no record can hold stays whole
-        self._last: tuple[int, Frame] | None = None  # nearly every look-up is for this one
+        self._outlines: list[tuple | TrackerState] = []  # a state that no record can hold stays whole
+        self._last: tuple[int, TrackerState] | None = None  # nearly every look-up is for this one
 
-    def get(self, key: int) -> Frame | None:
+    def get(self, key: int) -> TrackerState | None:
         if self._last is not None and self._last[0] == key:
             return self._last[1]
         if (slot := self.keys.slot(key)) is None:
             return None
         outline = self._outlines[slot]
-        if isinstance(outline, Frame):
+        if isinstance(outline, TrackerState):
             return outline
         return _join(outline, *_RECORD.unpack_from(self._records.data, slot * _RECORD.size))
 
-    def put(self, key: int, frame: Frame) -> int:
-        """Store `frame` as the most recent, and return its slot."""
-        outline, record = _split(frame) or (frame, bytes(_RECORD.size))
+    def put(self, key: int, state: TrackerState) -> int:
+        """Store `state` as the most recent, and return its slot."""
+        outline, record = _split(state) or (state, bytes(_RECORD.size))
         slot = self.keys.add(key)
         self._records.data[slot * _RECORD.size : (slot + 1) * _RECORD.size] = record
         self._outlines[slot : slot + 1] = [outline]  # appends, for a new slot
-        self._last = key, frame
+        self._last = key, state
         return slot
 
 
-def _split(frame: Frame) -> tuple[tuple, bytes] | None:
+def _split(state: TrackerState) -> tuple[tuple, bytes] | None:
     """An outline and a record, or None if the record would lose something: a loaded state may hold any values."""
-    (seed, clock, microbatch, building, salt), masks = frame.moment, frame.masks
+    (seed, clock, microbatch, building, salt), masks = state.interval, state.masks
     try:
         made, key = (0, b"") if masks is None else (masks.made, bytes.fromhex(masks.key))
         record = _RECORD.pack(clock, -1 if microbatch is None else microbatch, made, key)
@@ -86,13 +90,13 @@ def _split(frame: Frame) -> tuple[tuple, bytes] | None:
         return None
     if masks is not None and (len(key) != 32 or key.hex() != masks.key):
         return None
-    return _shared((seed, building, salt, masks is not None, *frame[1:-1])), record
+    return _shared((seed, building, salt, masks is not None, *state[1:-1])), record
 
 
-def _join(outline: tuple, clock: int, microbatch: int, made: int, key: bytes) -> Frame:
+def _join(outline: tuple, clock: int, microbatch: int, made: int, key: bytes) -> TrackerState:
     seed, building, salt, has_masks, *middle = outline
-    moment = Moment(seed, clock, None if microbatch < 0 else microbatch, building, salt)
-    return Frame._make((moment, *middle, Masks(key.hex(), made) if has_masks else None))
+    interval = Interval(seed, clock, None if microbatch < 0 else microbatch, building, salt)
+    return TrackerState._make((interval, *middle, MaskCounter(key.hex(), made) if has_masks else None))
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,24 +38,24 @@ def add_stream(
 
 def streams() -> dict[str, int]:
     """Every stream's name, and 63 bits of its key here and now. Ranks that share a stream get the same number."""
-    frame = tracker.frame()
-    return {name: as_seed(stream_key(frame, name, stream)) for name, stream in tracker.streams.items()}
+    current = tracker.state()
+    return {name: as_seed(stream_key(current, name, stream)) for name, stream in tracker.streams.items()}
 
 
 def get_stream_state(name: str) -> dict[str, Any]:
     """Where the stream `name` stands: its next entry and, if it is current, its generators and masks."""
-    frame = tracker.frame()
-    state: dict[str, Any] = {"key": entries_key(frame, name, tracker.stream(name)), "count": frame.count(name)}
-    if frame.stream == name:
+    current = tracker.state()
+    state: dict[str, Any] = {"key": entries_key(current, name, tracker.stream(name)), "count": current.count(name)}
+    if current.stream == name:
         state["cpu"], state["accelerator"] = _generators.get_torch_state()
-        state["masks"] = describe_masks(frame.masks)
+        state["masks"] = describe_masks(current.masks)
     return state
 
 
 def set_stream_state(name: str, state: Mapping[str, Any]) -> None:
     """Make the stream `name` go on from `get_stream_state`'s result, until the next step or micro-batch."""
     tracker.stream(name)
-    frame = tracker.replayable_frame()
+    current = tracker.replayable_state()
     try:
         key, count = bytes.fromhex(state["key"]).hex(), check_count("count", state["count"])
         masks = parse_masks(state["masks"]) if "masks" in state else None
@@ -63,10 +63,11 @@ def set_stream_state(name: str, state: Mapping[str, Any]) -> None:
             torch.Generator().set_state(state["cpu"])
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"This is not a stream's state ({error!r}). Pass what get_stream_state returned.") from error
-    frame = frame._replace(pinned=tuple(sorted((dict(frame.pinned) | {name: key}).items()))).with_count(name, count)
-    if frame.stream != name:
-        tracker.install(frame, _generators.get_torch_state())
+    pinned = tuple(sorted((dict(current.pinned) | {name: key}).items()))
+    current = current._replace(pinned=pinned).with_count(name, count)
+    if current.stream != name:
+        tracker.install(current, _generators.get_torch_state())
     elif "cpu" in state:
-        tracker.install(frame._replace(masks=masks), _generators.TorchState(state["cpu"], state.get("accelerator")))
+        tracker.install(current._replace(masks=masks), _generators.TorchState(state["cpu"], state.get("accelerator")))
     else:  # it was not current then, so it goes on with the entry that would have come next
-        tracker.install(frame.with_count(name, count + 1), derive(key, count))
+        tracker.install(current.with_count(name, count + 1), derive(key, count))

@@ -13,13 +13,15 @@ from zerorng._compat import cpu_generator
 from zerorng._messages import warn
 from zerorng.rng import _generators
 from zerorng.rng._keys import check_count, check_seed
-from zerorng.rng._streams import BUILT_IN, COORDINATES, Frame, Masks, Moment, Place, Stream
-from zerorng.rng._tracker import Level, Run, tracker
+from zerorng.rng._streams import BUILT_IN, COORDINATES, Coordinates, Interval, MaskCounter, Stream, TrackerState
+from zerorng.rng._tracker import OpenStream, Run, tracker
 
 FORMAT = 1
 
 
 class _Parsed(NamedTuple):
+    """A saved random state whose every part has been checked, so that loading it can't fail."""
+
     python: tuple[Any, ...]
     numpy: dict[str, Any]
     cpu: torch.Tensor
@@ -55,7 +57,7 @@ def load_local_state(state: Any) -> None:
     if training and tracker.seeded_run().building:
         # It was saved before its optimizer was built. Here that has happened, and won't again.
         tracker.finish_building()
-        tracker.move_on(carried=tracker.seeded_run().latest)
+        tracker.start_interval(carried=tracker.seeded_run().latest)
 
 
 def _training() -> bool:
@@ -71,9 +73,9 @@ def restore(state: Any) -> str | None:
         _generators.set_torch_state(torch_state)
     else:
         _adopt(parsed.run, parsed.streams)
-        frame = parsed.run.latest
-        tracker.rekey(frame)  # for an accelerator whose state is left out
-        tracker.install(frame, torch_state)
+        current = parsed.run.latest
+        tracker.rekey(current)  # for an accelerator whose state is left out
+        tracker.install(current, torch_state)
     random.setstate(parsed.python)
     np.random.set_state(parsed.numpy)
     return problem
@@ -88,21 +90,21 @@ def load_resharded_state(state: Any) -> None:
     if (run := parsed.run) is None:
         return
     training = _training()
-    run.place, run.placed = tracker.own_place()
+    run.coords, run.knows_coords = tracker.own_coords()
     _adopt(run, parsed.streams)
     outside = tracker.leave_loop()
     if training and run.building:
         tracker.finish_building()
-    if run.building and run.latest.moment.building:
-        tracker.rekey(run.latest._replace(place=run.place))
+    if run.building and run.latest.interval.building:
+        tracker.rekey(run.latest._replace(coords=run.coords))
     else:
-        tracker.move_on(carried=outside)
+        tracker.start_interval(carried=outside)
     tracker.key_python_and_numpy(per_replica=not run.building)
 
 
 def _adopt(run: Run, streams: dict[str, Stream]) -> None:
     tracker.run, tracker.streams = run, tracker.streams | streams
-    tracker.frames.forget_manual_seeds()
+    tracker.tokens.forget_manual_seeds()
 
 
 def _usable_device_state(saved: tuple[str, torch.Tensor | int] | None) -> tuple[torch.Tensor | int | None, str | None]:
@@ -142,34 +144,34 @@ def parse_streams(described: Mapping[str, Any]) -> dict[str, Stream]:
     return streams
 
 
-def describe_masks(masks: Masks | None) -> dict[str, Any] | None:
+def describe_masks(masks: MaskCounter | None) -> dict[str, Any] | None:
     return None if masks is None else masks._asdict()
 
 
-def parse_masks(described: Mapping[str, Any] | None) -> Masks | None:
-    return None if described is None else Masks(_text(described["key"]), check_count("made", described["made"]))
+def parse_masks(described: Mapping[str, Any] | None) -> MaskCounter | None:
+    return None if described is None else MaskCounter(_text(described["key"]), check_count("made", described["made"]))
 
 
 def _describe_run(run: Run) -> dict[str, Any]:
-    frame = tracker.frame(bind=False)
+    current = tracker.state(bind=False)
     before_loop = run.before_loop and {"base": run.before_loop[0][0].name, "counts": dict(run.before_loop[1].counts)}
     return {
         "seed": run.seed,
         "clock": run.clock,
-        "coordinates": run.place._asdict(),
-        "base": run.levels[0].name,
+        "coordinates": run.coords._asdict(),
+        "base": run.open_streams[0].name,
         "before_loop": before_loop,
         "building": int(run.building),
         "streams": describe_streams(),
-        "frame": {
-            "clock": frame.moment.clock,
-            "microbatch": frame.moment.microbatch,
-            "building": int(frame.moment.building),
-            "stream": frame.stream,
-            "scope": frame.scope,
-            "counts": dict(frame.counts),
-            "pinned": dict(frame.pinned),
-            "masks": describe_masks(frame.masks),
+        "frame": {  # Format 1's name for the tracker's state.
+            "clock": current.interval.clock,
+            "microbatch": current.interval.microbatch,
+            "building": int(current.interval.building),
+            "stream": current.stream,
+            "scope": current.scope,
+            "counts": dict(current.counts),
+            "pinned": dict(current.pinned),
+            "masks": describe_masks(current.masks),
         },
     }
 
@@ -184,15 +186,16 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
         return tuple(sorted((_text(name), check_count("count", count)) for name, count in of["counts"].items()))
 
     seed, clock, at = check_seed(saved["seed"]), check_count("clock", saved["clock"]), saved["frame"]
-    place = Place(*(check_count(name, saved["coordinates"][name]) for name in Place._fields))
+    coords = Coordinates(*(check_count(name, saved["coordinates"][name]) for name in Coordinates._fields))
     microbatch = None if at["microbatch"] is None else check_count("microbatch", at["microbatch"])
-    moment = Moment(seed, check_count("clock", at["clock"]), microbatch, bool(at["building"]))
+    interval = Interval(seed, check_count("clock", at["clock"]), microbatch, bool(at["building"]))
     pinned = tuple(sorted((_text(name), _text(key)) for name, key in at["pinned"].items()))
-    frame = Frame(moment, place, known(at["stream"]), _text(at["scope"]), counts(at), pinned)
-    frame = frame._replace(masks=parse_masks(at.get("masks")))  # optional in format 1
-    run = Run(seed, clock, place, [Level(known(saved["base"]))], frame, building=bool(saved["building"]), loaded=True)
+    current = TrackerState(interval, coords, known(at["stream"]), _text(at["scope"]), counts(at), pinned)
+    current = current._replace(masks=parse_masks(at.get("masks")))  # optional in format 1
+    base = OpenStream(known(saved["base"]))
+    run = Run(seed, clock, coords, [base], current, building=bool(saved["building"]), loaded=True)
     if (outside := saved["before_loop"]) is not None:
-        run.before_loop = [Level(known(outside["base"]))], frame._replace(counts=counts(outside))
+        run.before_loop = [OpenStream(known(outside["base"]))], current._replace(counts=counts(outside))
     return run
 
 

@@ -16,9 +16,9 @@ from zerorng import _layout
 from zerorng._compat import cpu_generator
 from zerorng._compat.compiler import outside_compiler
 from zerorng.rng import _generators, _hooks
-from zerorng.rng._frames import Frames
 from zerorng.rng._keys import as_seed, check_seed, derive, encode_labels
-from zerorng.rng._streams import BUILT_IN, Moment
+from zerorng.rng._streams import BUILT_IN, Interval
+from zerorng.rng._tokens import TokenTable
 from zerorng.rng._tracker import tracker
 
 
@@ -33,15 +33,15 @@ def seed_all(seed: int, *, stream: str = "init") -> None:
         rank = int(os.environ["RANK"])  # the launcher has said which rank this will be
         layout = dataclasses.replace(layout, rank=rank, dp_rank=rank)
     _hooks.start(seed, layout, stream=stream)
-    tracker.seeded_run().placed = _layout.installed() is not None
+    tracker.seeded_run().knows_coords = _layout.installed() is not None
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed every generator alike on all ranks for a block, then put them and the tracker back as they were."""
-    moment, (place, _) = Moment(check_seed(seed)), tracker.own_place()
+    interval, (coords, _) = Interval(check_seed(seed)), tracker.own_coords()
     with tracker.preserved():
-        tracker.begin(moment, place, "shared")
+        tracker.begin(interval, coords, "shared")
         yield
 
 
@@ -53,7 +53,7 @@ def advance() -> None:
 def reset() -> None:
     """Forget the seed and every added stream. zerorng then leaves the generators alone, as before seeding."""
     tracker.run = tracker.recomputed = None
-    tracker.frames = Frames()
+    tracker.tokens = TokenTable()
     tracker.declared, tracker.streams = dict(BUILT_IN), dict(BUILT_IN)
     _generators.use_device(torch.device("cpu"))
 
@@ -82,5 +82,5 @@ def generator(*labels: Any, device: torch.device | str | None = None) -> torch.G
 
 
 def _labelled_key(labels: tuple[Any, ...]) -> str:
-    # The frame's seed, since a checkpointed region may be recomputed after the `seeded` block around it has ended.
-    return derive("labelled", tracker.frame().moment.seed, encode_labels(labels))
+    # Not the run's seed: a checkpointed region may be recomputed after the `seeded` block around it has ended.
+    return derive("labelled", tracker.state().interval.seed, encode_labels(labels))

@@ -11,7 +11,7 @@ COORDINATES = ("replica", "sp", "pp", "tp", "rank")
 
 
 class Stream(NamedTuple):
-    """What a stream's key depends on."""
+    """A stream's definition: what its key depends on."""
 
     varies_over: tuple[str, ...]  # in the order of COORDINATES
     clocked: bool = True
@@ -31,8 +31,8 @@ BUILT_IN = {
 }
 
 
-class Place(NamedTuple):
-    """A rank's coordinates. Sizes are left out, so that no key depends on them."""
+class Coordinates(NamedTuple):
+    """A rank's coordinates in the device mesh. Sizes are left out, so that no key depends on them."""
 
     rank: int = 0
     dp: int = 0
@@ -41,12 +41,12 @@ class Place(NamedTuple):
     tp: int = 0
 
     @classmethod
-    def of(cls, layout: Layout) -> Place:
+    def of(cls, layout: Layout) -> Coordinates:
         return cls(layout.rank, layout.dp_rank, layout.sp_rank, layout.pp_rank, layout.tp_rank)
 
 
-class Moment(NamedTuple):
-    """The stretch of a run between two re-keyings."""
+class Interval(NamedTuple):
+    """The part of a run between two re-keyings of the generators: a step, a micro-batch, or the building of models."""
 
     seed: int
     clock: int = 0
@@ -55,62 +55,68 @@ class Moment(NamedTuple):
     salt: str = ""  # sets a sample's or a DataLoader worker's streams apart from the run's
 
 
-class Masks(NamedTuple):
-    """Where the `zerorng.nn` masks stand. They start afresh whenever the generators do, but ignore their draws."""
+class MaskCounter(NamedTuple):
+    """The counter from which `zerorng.nn` masks get their keys.
+
+    It starts afresh whenever the generators do, but ignores their draws.
+    """
 
     key: str  # the one that the generators were started on
     made: int = 0
 
 
-class Frame(NamedTuple):
-    """All that decides which numbers the next fork, and the next `zerorng.nn` mask, give."""
+class TrackerState(NamedTuple):
+    """An immutable snapshot of the tracker: all that decides the next fork's numbers, and the next `zerorng.nn` mask.
 
-    moment: Moment
-    place: Place
+    A token names it (see _tokens.py), so a new field must also go into the token's text.
+    """
+
+    interval: Interval
+    coords: Coordinates
     stream: str
     scope: str = ""  # the labelled fork around this point, whose entries are counted apart
     counts: tuple[tuple[str, int], ...] = ()  # entries so far, sorted by stream
     pinned: tuple[tuple[str, str], ...] = ()  # keys that set_stream_state put in place of the derived ones
-    borrowed: bool = False  # `place` is not this process's own
-    masks: Masks | None = None  # None while the user's own seed is in force
+    borrowed: bool = False  # `coords` are another rank's, as in a replay
+    masks: MaskCounter | None = None  # None while the user's own seed is in force
 
     def count(self, name: str) -> int:
         return dict(self.counts).get(name, 0)
 
-    def with_count(self, name: str, count: int) -> Frame:
+    def with_count(self, name: str, count: int) -> TrackerState:
         return self._replace(counts=tuple(sorted((dict(self.counts) | {name: count}).items())))
 
 
-def stream_key(frame: Frame, name: str, stream: Stream, *, clocked: bool = False) -> str:
+def stream_key(state: TrackerState, name: str, stream: Stream, *, clocked: bool = False) -> str:
     """A hash of the seed, the clock, the name and the coordinates that the stream varies over."""
-    moment, place = frame.moment, frame.place
-    looping = moment.microbatch is not None
-    replica = moment.microbatch if looping else place.dp
+    interval, coords = state.interval, state.coords
+    looping = interval.microbatch is not None
+    replica = interval.microbatch if looping else coords.dp
     values = {
         "replica": replica,
-        "sp": place.sp,
-        "pp": place.pp,
-        "tp": place.tp,
+        "sp": coords.sp,
+        "pp": coords.pp,
+        "tp": coords.tp,
         # The rank that would hold micro-batch i if each had a replica to itself.
-        "rank": [replica, place.sp, place.pp, place.tp] if looping else place.rank,
+        "rank": [replica, coords.sp, coords.pp, coords.tp] if looping else coords.rank,
     }
     return derive(
         "stream",
-        moment.seed if stream.seed is None else stream.seed,
-        [moment.clock, looping] if stream.clocked or clocked else None,
+        interval.seed if stream.seed is None else stream.seed,
+        [interval.clock, looping] if stream.clocked or clocked else None,
         name,
         [[coordinate, values[coordinate]] for coordinate in stream.varies_over],
-        moment.salt,
+        interval.salt,
     )
 
 
-def entries_key(frame: Frame, name: str, stream: Stream) -> str:
+def entries_key(state: TrackerState, name: str, stream: Stream) -> str:
     """The key from which a stream's counted entries come.
 
     It changes whenever the count restarts, so no entry repeats. A stream without a clock keeps its count from step
     to step, but not into a micro-batch.
     """
-    if pinned := dict(frame.pinned).get(name):
+    if pinned := dict(state.pinned).get(name):
         return pinned
-    key = stream_key(frame, name, stream, clocked=frame.moment.microbatch is not None)
-    return derive(key, "entries", frame.scope, stream.clocked and frame.moment.building)
+    key = stream_key(state, name, stream, clocked=state.interval.microbatch is not None)
+    return derive(key, "entries", state.scope, stream.clocked and state.interval.building)

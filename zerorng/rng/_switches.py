@@ -16,6 +16,8 @@ from zerorng.rng._keys import check_count
 
 
 class _Variable(NamedTuple):
+    """What a switch needs of an environment variable: the value to set, and a test for others that will do."""
+
     value: str
     accepts: Callable[[str], bool]
 

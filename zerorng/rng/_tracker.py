@@ -11,13 +11,22 @@ from zerorng import _layout
 from zerorng._compat import cpu_generator
 from zerorng._compat.autograd import in_backward
 from zerorng.rng import _generators
-from zerorng.rng._frames import Frames
 from zerorng.rng._keys import derive
-from zerorng.rng._streams import BUILT_IN, Frame, Masks, Moment, Place, Stream, entries_key, stream_key
+from zerorng.rng._streams import (
+    BUILT_IN,
+    Coordinates,
+    Interval,
+    MaskCounter,
+    Stream,
+    TrackerState,
+    entries_key,
+    stream_key,
+)
+from zerorng.rng._tokens import TokenTable
 
 
-class Level(NamedTuple):
-    """The base stream, or a fork that is open."""
+class OpenStream(NamedTuple):
+    """An entry of `Run.open_streams`: the base stream, which is first, or a fork that has not ended."""
 
     name: str
     labels: str = ""
@@ -25,41 +34,50 @@ class Level(NamedTuple):
 
 @dataclass
 class Run:
-    """A seeded tracker's state, apart from what rides in the generator (see _frames.py)."""
+    """What a seeded tracker knows of the training run: its seed, its clock, and which streams are open.
+
+    Unlike a `TrackerState`, it is not rewound when a program restores torch's generator.
+    """
 
     seed: int
     clock: int
-    place: Place
-    levels: list[Level]
-    latest: Frame  # the last frame installed outside a backward pass
+    coords: Coordinates
+    open_streams: list[OpenStream]
+    latest: TrackerState  # the last state installed outside a backward pass
     building: bool = False  # no optimizer has been built, and no step taken
     loaded: bool = False  # the seed came from a checkpoint
-    placed: bool = True  # false while `place` is a guess that the first optimizer may correct
-    before_loop: tuple[list[Level], Frame] | None = None
+    knows_coords: bool = True  # false while `coords` are a guess that the first optimizer may correct
+    before_loop: tuple[list[OpenStream], TrackerState] | None = None
     looped: bool = False  # a loop has run at this clock
     rekeyings: int = 0
-    opening: str = ""  # the stream that the last re-keying started
+    first_stream: str = ""  # the stream that the last re-keying started
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
 
 
 class Tracker:
+    """The process's bookkeeper of random streams: their definitions, the run, and the states that tokens name.
+
+    The state in force is the one that the CPU generator's initial seed names. Everything that the tracker draws or
+    keys follows from it, so restoring the generator, as activation checkpointing does, repeats those numbers.
+    """
+
     def __init__(self) -> None:
         self.run: Run | None = None
-        self.frames = Frames()
+        self.tokens = TokenTable()
         self.declared = dict(BUILT_IN)  # with the streams added before seeding, which outlive a restart
         self.streams = dict(BUILT_IN)
-        self.recomputed: Frame | None = None  # the last frame installed inside a backward pass
+        self.recomputed: TrackerState | None = None  # the last state installed inside a backward pass
 
     def seeded_run(self) -> Run:
         if self.run is None:
             raise _unseeded()
         return self.run
 
-    def own_place(self) -> tuple[Place, bool]:
+    def own_coords(self) -> tuple[Coordinates, bool]:
         """This rank's coordinates, and whether they are more than the guess that every rank is a replica."""
-        if self.run is not None and self.run.placed:
-            return self.run.place, True
-        return Place.of(_layout.current()), _layout.installed() is not None
+        if self.run is not None and self.run.knows_coords:
+            return self.run.coords, True
+        return Coordinates.of(_layout.current()), _layout.installed() is not None
 
     def stream(self, name: str) -> Stream:
         if not isinstance(name, str) or name not in self.streams:
@@ -69,29 +87,29 @@ class Tracker:
             )
         return self.streams[name]
 
-    def frame(self, *, bind: bool = True) -> Frame:
-        """The frame in force. With `bind=False`, asking leaves no trace."""
+    def state(self, *, bind: bool = True) -> TrackerState:
+        """The state in force. With `bind=False`, asking leaves no trace."""
         run = self.run
-        frame = self.frames.resolve(run.latest if run else None, bind=bind)
-        if frame is None:
+        state = self.tokens.resolve(run.latest if run else None, bind=bind)
+        if state is None:
             raise _unseeded()
-        return frame
+        return state
 
-    def install(self, frame: Frame, source: str | _generators.TorchState) -> None:
-        """Make `frame` the one in force, with torch's generators on a key or a saved state."""
+    def install(self, state: TrackerState, source: str | _generators.TorchState) -> None:
+        """Make `state` the one in force, with torch's generators started on a key, or set to states of their own."""
         if isinstance(source, str):
-            frame = frame._replace(masks=Masks(source))
-            _generators.key_torch(source, self.frames.token(frame))
+            state = state._replace(masks=MaskCounter(source))
+            _generators.key_torch(source, self.tokens.token(state))
         else:
-            _generators.set_torch_state(source, self.frames.token(frame))
+            _generators.set_torch_state(source, self.tokens.token(state))
         if in_backward():
-            self.recomputed = frame
+            self.recomputed = state
         elif self.run is not None:
-            self.run.latest = frame
+            self.run.latest = state
 
-    def next_entry(self, name: str) -> tuple[Frame, Frame, str]:
-        """The frame in force, the frame inside one more counted entry of `name`, and that entry's key."""
-        outer = self.replayable_frame()
+    def next_entry(self, name: str) -> tuple[TrackerState, TrackerState, str]:
+        """The state in force, the state inside one more counted entry of `name`, and that entry's key."""
+        outer = self.replayable_state()
         count = outer.count(name)
         key = derive(entries_key(outer, name, self.stream(name)), count)
         return outer, outer.with_count(name, count + 1)._replace(stream=name), key
@@ -101,83 +119,84 @@ class Tracker:
 
         Only the generator's token decides, not `run`, so a recomputation decides as its forward pass did.
         """
-        frame = self.frames.named()
-        if frame is None or frame.masks is None:
+        state = self.tokens.named()
+        if state is None or state.masks is None:
             return None
-        key, made = frame.masks
-        cpu_generator.set_initial_seed(self.frames.token(frame._replace(masks=Masks(key, made + 1))))
+        key, made = state.masks
+        cpu_generator.set_initial_seed(self.tokens.token(state._replace(masks=MaskCounter(key, made + 1))))
         return derive(key, "mask", made)
 
-    def replayable_frame(self) -> Frame:
+    def replayable_state(self) -> TrackerState:
         if in_backward():
-            self.frames.check_not_forgotten()
-        return self.frame()
+            self.tokens.check_not_forgotten()
+        return self.state()
 
-    def begin(self, moment: Moment, place: Place, stream: str, *, borrowed: bool = False) -> Run:
-        """Start a run at `moment`, with every default generator seeded."""
+    def begin(self, interval: Interval, coords: Coordinates, stream: str, *, borrowed: bool = False) -> Run:
+        """Start a run in `interval`, with every default generator seeded."""
         per_replica = self.stream(stream).varies("replica")
-        frame = Frame(moment, place, stream, borrowed=borrowed)
-        self.run = run = Run(moment.seed, moment.clock, place, [Level(stream)], frame, building=moment.building)
-        self.rekey(frame)
+        state = TrackerState(interval, coords, stream, borrowed=borrowed)
+        run = Run(interval.seed, interval.clock, coords, [OpenStream(stream)], state, building=interval.building)
+        self.run = run
+        self.rekey(state)
         self.key_python_and_numpy(per_replica=per_replica)
         return run
 
     @contextlib.contextmanager
-    def preserved(self, *, keep_frames: bool = True) -> Iterator[None]:
+    def preserved(self, *, keep_tokens: bool = True) -> Iterator[None]:
         """Let a block `begin` runs of its own, then put back the tracker and every generator.
 
-        A block with no backward pass to come needn't `keep_frames`, and then can't crowd out those that have one.
+        A block with no backward pass to come needn't `keep_tokens`, and then can't crowd out those that have one.
         """
-        outer = self.run, self.streams, self.recomputed, self.frames
+        outer = self.run, self.streams, self.recomputed, self.tokens
         self.streams = dict(self.streams)
-        self.frames = self.frames if keep_frames else Frames()
+        self.tokens = self.tokens if keep_tokens else TokenTable()
         with _generators.preserved():
             try:
                 yield
             finally:
-                self.run, self.streams, self.recomputed, self.frames = outer
+                self.run, self.streams, self.recomputed, self.tokens = outer
 
     def key_python_and_numpy(self, *, per_replica: bool) -> None:
         run = self.seeded_run()
-        replica = run.place.dp if per_replica else None
-        _generators.key_python_and_numpy(derive("host", run.seed, run.clock, replica, run.latest.moment.salt))
+        replica = run.coords.dp if per_replica else None
+        _generators.key_python_and_numpy(derive("host", run.seed, run.clock, replica, run.latest.interval.salt))
 
     def finish_building(self) -> None:
         """From here on replicas draw different numbers. The caller re-keys torch's generators."""
         run = self.seeded_run()
-        if run.levels[0].name == "init":
-            run.levels[0] = Level("dropout")
+        if run.open_streams[0].name == "init":
+            run.open_streams[0] = OpenStream("dropout")
         if run.building:
             run.building = False
             self.key_python_and_numpy(per_replica=True)
 
-    def move_on(self, microbatch: int | None = None, carried: Frame | None = None) -> None:
-        """Enter the moment of the run's clock. Counts restart, but streams without a clock keep `carried`'s."""
+    def start_interval(self, microbatch: int | None = None, carried: TrackerState | None = None) -> None:
+        """Enter the interval of the run's clock. Counts restart, but streams without a clock keep `carried`'s."""
         run = self.seeded_run()
         counts = () if carried is None else carried.counts
         kept = tuple(item for item in counts if item[0] in self.streams and not self.streams[item[0]].clocked)
-        self.frames.mark_boundary()
-        moment = Moment(run.seed, run.clock, microbatch, False, run.latest.moment.salt)
-        self.rekey(Frame(moment, run.place, "", counts=kept, borrowed=run.latest.borrowed))
+        self.tokens.mark_boundary()
+        interval = Interval(run.seed, run.clock, microbatch, False, run.latest.interval.salt)
+        self.rekey(TrackerState(interval, run.coords, "", counts=kept, borrowed=run.latest.borrowed))
 
-    def rekey(self, frame: Frame) -> None:
-        """Start the innermost open stream afresh at `frame`'s moment."""
+    def rekey(self, state: TrackerState) -> None:
+        """Start the innermost open stream afresh in `state`'s interval."""
         run = self.seeded_run()
-        name = run.levels[-1].name
+        name = run.open_streams[-1].name
         # A stream without a clock must not hand out the first model's numbers again.
-        key = stream_key(frame, name, self.stream(name), clocked=not frame.moment.building)
+        key = stream_key(state, name, self.stream(name), clocked=not state.interval.building)
         scope = ""
-        if len(run.levels) > 1:
-            key = derive(key, "open", run.levels)
-            scope = next((derive(*level) for level in reversed(run.levels) if level.labels), "")
-        run.rekeyings, run.opening = run.rekeyings + 1, name
-        self.install(frame._replace(stream=name, scope=scope), key)
+        if len(run.open_streams) > 1:
+            key = derive(key, "open", run.open_streams)
+            scope = next((derive(*opened) for opened in reversed(run.open_streams) if opened.labels), "")
+        run.rekeyings, run.first_stream = run.rekeyings + 1, name
+        self.install(state._replace(stream=name, scope=scope), key)
 
     def positions(self) -> dict[str, str]:
-        """How far each stream that a tensor group shares has got at this moment. Unused streams are left out."""
-        frame = self.frame(bind=False)
-        positions = {name: str(count) for name, count in frame.counts}
-        positions[frame.stream] = f"{positions.get(frame.stream, 0)} {_generators.torch_digest()} {frame.masks}"
+        """How far each stream that a tensor group shares has got in this interval. Unused streams are left out."""
+        state = self.state(bind=False)
+        positions = {name: str(count) for name, count in state.counts}
+        positions[state.stream] = f"{positions.get(state.stream, 0)} {_generators.torch_digest()} {state.masks}"
         streams = self.streams
         return {name: at for name, at in positions.items() if name in streams and not streams[name].varies("tp")}
 
@@ -194,16 +213,16 @@ class Tracker:
         run.clock, run.looped = run.clock + 1, False
         run.history.clear()
         self.finish_building()
-        self.move_on(carried=carried)
+        self.start_interval(carried=carried)
 
-    def leave_loop(self) -> Frame:
-        """Undo what a micro-batch did to the open streams, and return the last frame outside one."""
+    def leave_loop(self) -> TrackerState:
+        """Undo what a micro-batch did to the open streams, and return the last state outside one."""
         run = self.seeded_run()
         if run.before_loop is None:
             return run.latest
-        (levels, frame), run.before_loop = run.before_loop, None
-        run.levels[: len(levels)] = levels[: len(run.levels)]
-        return frame
+        (open_streams, state), run.before_loop = run.before_loop, None
+        run.open_streams[: len(open_streams)] = open_streams[: len(run.open_streams)]
+        return state
 
 
 def _unseeded() -> RuntimeError:
