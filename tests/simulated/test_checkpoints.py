@@ -1,0 +1,76 @@
+"""Saving from the simulated device, and loading onto it."""
+
+import pytest
+import torch
+from torch import nn
+
+import zerorng
+from tests.checkpoint.support import same
+from tests.simulated.device import DEVICE
+from tests.simulated.launch import on_simulated, run_simulated
+from tests.simulated.pair import Pair, loss_of, on_stream
+from tests.twins import world
+
+
+def save_now(path, **objects):
+    zerorng.save(path, **objects)
+    return lambda: None
+
+
+def save_while_training(path, **objects):
+    return zerorng.save_in_background(path, **objects).wait
+
+
+@pytest.mark.parametrize("save", [save_now, save_while_training])
+@on_simulated(2)
+def test_a_loaded_run_follows_plain_torch(tmp_path, save):
+    old = Pair("AdamW", {"lr": 1e-3})
+    with on_stream(torch.Stream(DEVICE)):
+        old.train(2)
+        wait = save(tmp_path, model=old.model, optimizer=old.optimizer)
+        old.train(1)
+    wait()
+    old.check()
+
+    new = Pair("AdamW", {"lr": 1e-3})
+    for _ in range(2):
+        new.replay(), new.step_plain()
+    with on_stream(torch.Stream(DEVICE)):
+        zerorng.load(tmp_path, model=new.model, optimizer=new.optimizer)
+    new.check_state()
+    new.train(1)
+    new.check()
+
+
+def train(steps, load=None, save=None):
+    """Masks come from the device's generator and from zerorng's dropout, and bf16 weights have masters."""
+    zerorng.init(8 if load else 7, device=DEVICE, deterministic=True)
+    model = nn.Sequential(nn.Linear(7, 531), nn.Dropout(0.2), nn.Linear(531, 5), zerorng.nn.Dropout(0.1))
+    model.to(DEVICE, torch.bfloat16)
+    optimizer = zerorng.optim.AdamW(model.parameters(), lr=0.01, max_grad_norm=0.1, max_chunk_bytes=5000 * world())
+    if load:
+        zerorng.load(load, model=model, optimizer=optimizer)
+    for step in steps:
+        for index in zerorng.microbatches(3):
+            loss_of(model, step, index).backward()
+        optimizer.step(), optimizer.zero_grad()
+    if save:
+        zerorng.save(save, model=model, optimizer=optimizer)
+    return [param.detach().cpu() for param in model.parameters()], optimizer.state_dict()["state"]
+
+
+def test_a_run_resumes_at_another_size_with_the_same_bits(tmp_path):
+    (expected,) = run_simulated(1, train, range(4))
+    run_simulated(3, train, range(2), save=tmp_path / "half")
+    assert same(run_simulated(2, train, range(2, 4), load=tmp_path / "half"), [expected] * 2)
+
+
+@on_simulated(2)
+def test_the_devices_generator_resumes(tmp_path):
+    zerorng.init(1, device=DEVICE)
+    torch.rand(3, device=DEVICE)
+    zerorng.save(tmp_path)
+    expected = torch.rand(3, device=DEVICE)
+    zerorng.init(2, device=DEVICE)
+    zerorng.load(tmp_path)
+    assert torch.equal(torch.rand(3, device=DEVICE), expected)

@@ -1,0 +1,109 @@
+"""Take out each wait in zerorng's stream code, and see that a scenario reports a race.
+
+This is the only file here that knows zerorng's insides. No wait is redundant: each has a scenario that needs it.
+"""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.simulated import test_optimizer as scenarios
+from tests.simulated.device import DEVICE
+from tests.simulated.launch import on_simulated, run_simulated
+from tests.simulated.watch import take_races
+from zerorng.comm._streams import SideStream, exchange_stream
+
+
+def skipping(owner, name, when=lambda *_: True):
+    """A patch under which `owner.name(*args)` does nothing if `when(*args)`."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args: None if when(*args) else original(*args))
+
+
+def within(name, patch):
+    """A patch under which `patch` holds during calls of a method of `SideStream`."""
+    original = getattr(SideStream, name)
+
+    def method(*args):
+        with patch():
+            return original(*args)
+
+    return mock.patch.object(SideStream, name, method)
+
+
+def is_for_gradients(stream):
+    return stream is exchange_stream(torch.device(DEVICE, 0))
+
+
+def is_on_the_device(work, *_):
+    """Whether this is no work of gloo's, which has a type."""
+    return int(work._get_op_type()) == int(torch._C._distributed_c10d.OpType.UNKNOWN)
+
+
+def leave_at_once(stream, *exception):
+    stream._stream.__exit__(*exception)
+
+
+MUTANTS = {
+    "the side stream does not wait at the start of a pass": (
+        lambda: skipping(SideStream, "follow", lambda stream, tensor=None: is_for_gradients(stream) and tensor is None),
+        scenarios.test_a_rank_with_no_work,
+    ),
+    "the side stream does not wait for a gradient": (
+        lambda: skipping(SideStream, "follow", lambda stream, tensor=None: tensor is not None),
+        scenarios.test_no_sync,
+    ),
+    "a gradient's stream does not wait until it has been read": (
+        lambda: mock.patch.object(SideStream, "__exit__", leave_at_once),
+        scenarios.test_a_gradient_that_autograd_writes_to_again,
+    ),
+    "a gradient from another stream is not recorded": (
+        lambda: within("follow", lambda: skipping(torch.Tensor, "record_stream")),
+        scenarios.test_a_gradient_that_another_stream_allocated,
+    ),
+    "the current stream does not wait at the end of a pass": (
+        lambda: skipping(SideStream, "rejoin"),
+        scenarios.test_a_rank_with_no_work,
+    ),
+    "state is served without waiting for the step": (
+        lambda: skipping(SideStream, "follow", lambda stream, tensor=None: not is_for_gradients(stream)),
+        scenarios.test_state_dict_on_one_rank_alone,
+    ),
+    "a chunk's buffer is not recorded": (
+        lambda: skipping(torch.Tensor, "record_stream", lambda tensor, _: tensor.dtype is torch.uint8),
+        scenarios.test_buffers_that_are_dropped_with_work_queued,
+    ),
+    "no stream waits for a collective": (
+        lambda: skipping(dist.Work, "wait", is_on_the_device),
+        scenarios.test_no_sync,
+    ),
+}
+
+
+def run_mutant(name):
+    patch, scenario = MUTANTS[name]
+    with patch():
+        scenario.body()
+    return take_races()
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_is_caught(name):
+    assert any(run_simulated(2, run_mutant, name))
+
+
+@on_simulated(1)
+def test_only_a_stream_that_lent_a_tensor_is_held_up():
+    side, lender, bystander = SideStream(torch.device(DEVICE, 0)), torch.Stream(DEVICE), torch.Stream(DEVICE)
+    with lender:
+        side.follow(gradient := torch.ones(8, device=DEVICE))
+    with bystander:
+        side.follow()
+    with side:
+        total = gradient.sum()
+    for stream, is_held_up in ((lender, True), (bystander, False)):
+        with stream:
+            total.clone()
+        assert bool(take_races()) != is_held_up
