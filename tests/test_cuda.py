@@ -15,7 +15,7 @@ from torch import nn
 import zerorng
 from tests.ranks import run_ranks
 from tests.twins import Twins, batch, digest, mlp, rank, world
-from zerorng.comm._streams import exchange_stream
+from zerorng.comm._streams import side_stream
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -75,7 +75,7 @@ def share_a_gradient_with_an_activation():
         hidden = torch.ones_like(weight, requires_grad=True) * 1
         branch = hidden * 5  # Autograd adds its gradient, in place, to the tensor that `weight` was given.
         loss = ((hidden + weight) * twos + branch).sum()
-        with exchange_stream(device):
+        with side_stream(device):
             torch.cuda._sleep(500_000_000)
         loss.backward()
         assert torch.equal(optimizer.full_grad(weight), twos * calls)

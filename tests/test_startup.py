@@ -13,7 +13,7 @@ from tests.ranks import on_ranks, run_python
 from tests.twins import assert_same_everywhere, gathered, rank
 from zerorng._compat.distributed import default_store
 from zerorng._layout import ranks_along
-from zerorng.comm._rendezvous import unused_part
+from zerorng.comm._control.rendezvous import unused_part
 
 
 def test_alone():

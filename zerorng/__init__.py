@@ -5,9 +5,9 @@ from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.loading import load, load_without_rng
 from zerorng._checkpoint.runs import latest_checkpoint, prune_checkpoints
 from zerorng._checkpoint.saving import BackgroundSave, save, save_in_background
+from zerorng._engine.microbatches import Microbatches, microbatches
 from zerorng._errors import NonFiniteGradientError, PeerError, PeerTimeoutError, RankMismatchError
 from zerorng._layout import Layout
-from zerorng._sharding.microbatches import Microbatches, microbatches
 from zerorng._startup import broadcast_module, init
 from zerorng.optim._join import join
 from zerorng.optim._sharded import ShardedOptimizer

@@ -2,16 +2,16 @@
 
 
 class RankMismatchError(RuntimeError, ValueError):
-    """Ranks disagree on something that they must share. Every rank raises it, before any weight changes."""
+    """The error for ranks that disagree on something that they must share. All raise it, before any weight changes."""
 
 
 class PeerError(RuntimeError):
-    """Another rank died, left or failed, so this one can't go on."""
+    """The error of a rank that can't go on, because another has died, left or failed."""
 
 
 class PeerTimeoutError(PeerError, TimeoutError):
-    """Another rank did not arrive within the timeout."""
+    """The error for a rank that did not arrive within the timeout."""
 
 
 class NonFiniteGradientError(RuntimeError, FloatingPointError):
-    """The gradient holds inf or NaN, and the policy is not to skip the step."""
+    """The error for a gradient with inf or NaN in it, when the policy is not to skip the step."""

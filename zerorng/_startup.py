@@ -12,13 +12,15 @@ import torch.distributed as dist
 
 from zerorng import _layout, rng
 from zerorng._compat.tensors import local_tensor
+from zerorng._engine.registry import catch_up
 from zerorng._layout import Layout
 from zerorng._messages import inform
-from zerorng._sharding import topology
 from zerorng.comm._bounded import Collectives
-from zerorng.comm._channel import open_channel, world_channel
+from zerorng.comm._control.differences import all_or_none
+from zerorng.comm._control.registry import open_channel, world_channel
+from zerorng.comm._control.rendezvous import unused_part
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes
-from zerorng.comm._rendezvous import unused_part
+from zerorng.optim import _topology
 from zerorng.rng import _hooks as rng_hooks
 
 if TYPE_CHECKING:
@@ -77,12 +79,12 @@ def broadcast_module(
     """
     params = {} if buffers_only else dict(module.named_parameters())
     tensors = dict(itertools.chain(params.items(), module.named_buffers()))
-    channel = open_channel(topology.resolve(list(module.parameters()), False, process_group, None).data)
+    channel = open_channel(_topology.resolve(list(module.parameters()), False, process_group, None).data)
     device = next((local_tensor(tensor).device for tensor in tensors.values()), torch.device("cpu"))
     limit = default_chunk_bytes(device) if max_chunk_bytes is None else parse_chunk_bytes(max_chunk_bytes)
     facts = {name: f"{tensor.dtype} {tuple(local_tensor(tensor).shape)}" for name, tensor in tensors.items()}
     what = "zerorng.broadcast_module()"
-    channel.catch_up(what)
+    catch_up(what, channel.ranks)
     channel.require_equal(
         {"max_chunk_bytes": limit, "order": list(facts)} | facts, what, "Build the same model on all."
     )
@@ -125,22 +127,16 @@ def _start_process_group(device: torch.device) -> None:
 def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool) -> int:
     """Check the arguments on all ranks, and return the job's seed."""
     channel, what = world_channel(), "zerorng.init()"
-    refusal = None
-    try:
+
+    def compare(facts: dict[str, Any]) -> None:
+        catch_up(what)
+        channel.require_equal(facts, what, "Pass the same on every rank: zerorng gives each its own streams.")
+
+    with all_or_none(compare) as facts:
         given = None if seed is None else rng_hooks.check_seed(seed)
         _check_shape(tensor_parallel, mesh, channel.size)
-        facts = {"seed": given, "tensor_parallel": tensor_parallel, "deterministic": bool(deterministic)}
+        facts |= {"seed": given, "tensor_parallel": tensor_parallel, "deterministic": bool(deterministic)}
         facts["mesh"] = None if mesh is None else f"{mesh.mesh_dim_names} {mesh.mesh.tolist()}"
-    except (TypeError, ValueError) as error:
-        refusal, facts = error, {"error": str(error)}
-    channel.catch_up(what)
-    try:
-        channel.require_equal(facts, what, "Pass the same on every rank: zerorng gives each its own streams.")
-    except ValueError:
-        if refusal is None:
-            raise
-    if refusal is not None:
-        raise refusal
     if given is not None:
         return given
     drawn: int = channel.reduce(rng.random_seed(), lambda seeds: seeds[0], what)

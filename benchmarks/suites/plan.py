@@ -11,11 +11,13 @@ import torch
 from benchmarks.report import Report
 from benchmarks.settings import Settings
 from examples.gpt.model import GPT, GPTConfig
-from zerorng._sharding import agreement
-from zerorng._sharding.plan import Dealer, plan_chunks
-from zerorng.comm._differences import group_equal
+from zerorng._plan.chunks import plan_chunks
+from zerorng._plan.partition import assign
+from zerorng._protocol.decide import decide
+from zerorng._protocol.requests import Progress, Proposal, Step
+from zerorng.comm._control.differences import group_equal
 from zerorng.comm._limits import default_chunk_bytes
-from zerorng.optim import _hyperparameters
+from zerorng.optim import _param_groups
 
 _COLUMNS = {
     "ranks": "{:,}",
@@ -25,8 +27,8 @@ _COLUMNS = {
     "tables of pieces, MiB": "{:,.1f}",
     "bytes up, a rank": "{:,}",
     "bytes down, a rank": "{:,}",
-    "bytes at the hub": "{:,}",
-    "time at the hub, ms": "{:.2f}",
+    "bytes at the root": "{:,}",
+    "time at the root, ms": "{:.2f}",
 }
 
 
@@ -48,7 +50,7 @@ def plan(settings: Settings, report: Report) -> None:
         "The messages are those of the agreement on one `step()`; a step has a fixed number of such exchanges."
     )
     report.table(list(_COLUMNS), [[form.format(row[name]) for name, form in _COLUMNS.items()] for row in rows])
-    for what, names in (("planning", ("plan, s", "tables of pieces, s")), ("control traffic", ("bytes at the hub",))):
+    for what, names in (("planning", ("plan, s", "tables of pieces, s")), ("control traffic", ("bytes at the root",))):
         before, after = (sum(row[name] for name in names) for row in rows[-2:])
         power = math.log(after / before, rows[-1]["ranks"] / rows[-2]["ranks"])
         report.target(f"{what} does not grow as W squared", f"W to the power {power:.2f}, from 256 up", power < 1.5)
@@ -56,20 +58,22 @@ def plan(settings: Settings, report: Report) -> None:
 
 def _plan(numels: list[int], ranks: int, chunk_bytes: int) -> tuple[int, float, float, float]:
     start = time.perf_counter()
-    splits = Dealer(ranks, whole_tensors=False).deal(numels, [None] * len(numels))
-    chunks = plan_chunks([(index, split, torch.bfloat16) for index, split in enumerate(splits)][::-1], chunk_bytes)
+    partitions = assign([(numel, None) for numel in numels], ranks, whole_tensors=False)
+    chunks = plan_chunks(
+        [(index, partition, torch.bfloat16) for index, partition in enumerate(partitions)][::-1], chunk_bytes
+    )
     planned = time.perf_counter()
     table_bytes = sum(chunk.pieces.nbytes + chunk.pieces_of(0).nbytes for chunk in chunks)
     return len(chunks), planned - start, time.perf_counter() - planned, table_bytes / 2**20
 
 
 def _agree(ranks: int) -> tuple[int, int, int, float]:
-    """Put every rank's wish to step through the hub's own code."""
+    """Put every rank's request to step through the root's own code."""
     optimizer = torch.optim.AdamW([torch.zeros(1)])
-    values = _hyperparameters.describe(optimizer.param_groups, optimizer.defaults)
-    wish = agreement.Wish(agreement.STEP, {"optimizer": "1", "hyperparameters": values}, logs={"1": []})
-    up = json.dumps(wish.to_json())
+    values = _param_groups.hyperparameters(optimizer.param_groups, optimizer.defaults)
+    proposal = Proposal(Step({"optimizer": "1", "hyperparameters": values}), Progress(), {"1": []})
+    up = json.dumps(proposal.to_json())
     start = time.perf_counter()
     down = json.dumps(group_equal([json.loads(up) for _ in range(ranks)], tuple(range(ranks))))
-    agreement.decide(json.loads(down))
+    decide(json.loads(down), proposal)
     return len(up), len(down), (len(up) + len(down)) * (ranks - 1), 1000 * (time.perf_counter() - start)

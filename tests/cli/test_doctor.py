@@ -14,7 +14,7 @@ from tests.ranks import run_python, run_ranks
 from zerorng import _ops
 from zerorng._cli import doctor
 from zerorng._cli.main import main
-from zerorng._sharding.gradients import Gradients
+from zerorng._grads.shards import GradShards
 
 
 def examine(*arguments):
@@ -62,7 +62,7 @@ def test_ranks_that_differ_are_named():
 
 def with_a_fault(kind):
     if kind == "undivided":
-        fault = mock.patch.object(Gradients, "common_divisor", return_value=1.0)
+        fault = mock.patch.object(GradShards, "common_divisor", return_value=1.0)
     else:
         fault = mock.patch.object(_ops, "unpack") if dist.get_rank() == 1 else contextlib.nullcontext()
     with fault:

@@ -67,10 +67,10 @@ def measure(transport):
             params, max_chunk_bytes=CHUNK_BYTES, transport=transport, **options
         )
         train(optimizer, params)
-        core, last = optimizer._core, optimizer.last_step
+        parts, last = optimizer._runtime.parts(), optimizer.last_step
         held = [
             sum(t.nbytes for t in table.tensors if t is not None)
-            for table in (core.store.gradients.slices, core.weights.masters)
+            for table in (parts.grads.shards.table, optimizer._runtime.state.masters)
         ]
         measured[name] = [
             sum(param.nbytes for param in params),
@@ -80,10 +80,10 @@ def measure(transport):
             last.parameter_bytes_sent,
         ]
         measured[name, "chunks"] = last.chunks
-        used = vars(core.store.peers.transport)
+        used = vars(parts.comms.transport)
         buffers = [memoryview(used["_link"].memory)] if "_link" in used else used.get("_spare", [])
         measured[name, "buffers"], measured["transport"] = sum(buffer.nbytes for buffer in buffers), optimizer.transport
-        del used, buffers
+        del parts, used, buffers
         optimizer.close()
     return measured
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import zerorng
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import Twins, loss_of, rank
+from zerorng.comm._control.registry import world_channel
 
 each_transport = pytest.mark.parametrize("transport", ["shared_memory", "sockets", "process_group"])
 
@@ -20,8 +21,8 @@ each_transport = pytest.mark.parametrize("transport", ["shared_memory", "sockets
 def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
     twins = Twins(name="AdamW", options={"transport": transport, "timeout": 30, "max_chunk_bytes": 600}, lr=0.001)
     twins.train(1)
-    object.__setattr__(twins.optimizer._core.store.peers, "timeout_s", timeout)
-    twins.optimizer._core.store.peers.transport._timeout_s = timeout
+    parts = twins.optimizer._runtime.parts()
+    parts.comms.data.timeout_s = timeout  # Starting up may take longer than that.
 
     def fail(*_):
         time.sleep(60) if how == "sleep" else os.kill(os.getpid(), how)
@@ -32,7 +33,7 @@ def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
         elif moment == "in backward":
             twins.model[0].weight.register_hook(fail)
         else:
-            twins.optimizer._core.fused.prepare = fail
+            parts.updater.prepare = fail
     with pytest.raises(zerorng.PeerError) as caught:
         loss_of(twins.model, rank()).backward()
         twins.optimizer.step()
@@ -97,13 +98,12 @@ def test_ctrl_c_ends_a_wait_and_the_process_can_exit(transport):
 
 
 def die_with_a_forked_child():
-    twins = Twins(options={"timeout": 3600})
+    _alive = Twins(options={"timeout": 3600})
     if rank() == 1:
         multiprocessing.get_context("fork").Process(target=time.sleep, args=(8,)).start()
         os.kill(os.getpid(), signal.SIGKILL)
-    twins.optimizer._core.exchange.channel.timeout_s = 4
     with pytest.raises(zerorng.PeerError, match="rank 1 died"):
-        zerorng.comm._channel.world_channel().reduce(None, list, "a test")
+        world_channel(4).reduce(None, list, "a test")
 
 
 def test_a_data_loader_worker_does_not_hide_its_parents_death():

@@ -12,7 +12,7 @@ import zerorng
 from tests.ranks import on_ranks
 from tests.twins import rank
 from zerorng.comm import _groups
-from zerorng.comm._channel import world_channel
+from zerorng.comm._control.registry import world_channel
 from zerorng.comm._groups import finish, private_group
 
 CUDA = torch.device("cuda", 0)
@@ -27,18 +27,18 @@ def stand_in():
 def test_the_watchdog_comes_just_after_the_longest_timeout():
     channel = stand_in()
     for timeout_s in (100, 7200, 5):
-        group = private_group(channel, CUDA, timeout_s)
+        group = private_group(world_channel(timeout_s), CUDA)
     group.set_timeout.assert_called_with(timedelta(seconds=7230))
-    channel.close()
+    channel.endpoint.close()
     group.shutdown.assert_called_once()
 
 
 @on_ranks(2)
 def test_nccl_is_not_entered_without_every_rank():
-    channel = stand_in()
+    stand_in()
     if rank() == 0:
         with pytest.raises(zerorng.PeerTimeoutError, match="the first use of NCCL"):
-            private_group(channel, CUDA, 0.2)
+            private_group(world_channel(0.2), CUDA)
         _groups.unlisted_group.assert_not_called()
     dist.barrier()
 
@@ -46,19 +46,19 @@ def test_nccl_is_not_entered_without_every_rank():
 @on_ranks(2)
 def test_a_failure_is_named_and_its_abort_ends_before_the_exit():
     channel, aborted = stand_in(), []
-    group = private_group(channel, CUDA, 30)
+    group = private_group(world_channel(30), CUDA)
     group.abort.side_effect = lambda: aborted.append(time.sleep(0.5))
     dist.barrier()
 
     def wait():
         dist.barrier()
         if rank() == 1:
-            channel.fail("a test", ValueError())
+            channel.endpoint.abort("a test", ValueError())
         raise dist.DistBackendError("The communicator was aborted.")
 
     with pytest.raises(zerorng.PeerError, match="Rank 1 stopped"):
-        finish(Mock(wait=wait), CUDA, channel, "a chunk", 30)
+        finish(Mock(wait=wait), CUDA, channel, "a chunk")
     with pytest.raises(zerorng.PeerError, match="Rank 1 stopped"):
-        private_group(channel, CUDA, 30)
-    channel.close()
+        private_group(world_channel(30), CUDA)
+    channel.endpoint.close()
     assert aborted and not group.shutdown.called

@@ -10,20 +10,24 @@ import torch.distributed as dist
 import zerorng
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import Twins, loss_of, mlp, rank, world
-from zerorng.comm import _sockets, _wire
+from zerorng.comm._control import wire
+from zerorng.comm._transports import sockets as socket_transport
 
 
 @on_ranks(3)
 def test_the_process_group_takes_over_if_one_rank_cannot_reach_another():
     first = Twins()  # It opens the control channel.
-    dial = _wire.Connection.dial
+    dial = wire.Connection.dial
 
     def refuse(*args):
         if rank() == 2:
             raise ConnectionRefusedError("refused")
         return dial(*args)
 
-    with mock.patch.object(_wire.Connection, "dial", refuse), mock.patch("zerorng.comm._segment.DIRECTORY", "/no/such"):
+    with (
+        mock.patch.object(wire.Connection, "dial", refuse),
+        mock.patch("zerorng.comm._transports.shared_memory.DIRECTORY", "/no/such"),
+    ):
         twins = Twins()
         with pytest.raises(ValueError, match=r'rank 2 can\'t reach rank 0 at 127.0.0.1 .*Use transport="auto"'):
             Twins(options={"transport": "sockets"})
@@ -42,15 +46,15 @@ def test_a_chosen_gloo_transport_is_not_bypassed():
 
 @on_ranks(2)
 def test_a_caller_without_the_jobs_token_is_not_taken_for_a_rank():
-    first, listen, strangers = Twins(), _wire.listen, []
+    first, listen, strangers = Twins(), wire.listen, []
 
     def listen_and_be_called(host):
         listener = listen(host)
         strangers.append(socket.create_connection(listener.getsockname()))
-        strangers[-1].sendall(_wire.encode(["guess", 1]))
+        strangers[-1].sendall(wire.encode(["guess", 1]))
         return listener
 
-    with mock.patch.object(_wire, "listen", listen_and_be_called):
+    with mock.patch.object(wire, "listen", listen_and_be_called):
         twins = Twins(options={"transport": "sockets"})
     twins.train(2)
     first.train(1)
@@ -73,13 +77,13 @@ def test_optimizers_share_the_connections_around_a_collective_in_backward():
         sum(layer.weight.sum() * (rank() + 1) for layer in layers).backward()
     for optimizer in optimizers:
         optimizer.step()
-    assert len(_sockets._links) == 1
+    assert len(socket_transport._links) == 1
     assert all(torch.equal(layer.weight, old - (world() + 1)) for layer, old in zip(layers, before, strict=True))
 
 
 def lose_a_connection():
-    model, meet, made = mlp(), _sockets._meet, {}
-    with mock.patch.object(_sockets, "_meet", lambda *args: made.update(meet(*args)) or made):
+    model, meet, made = mlp(), socket_transport._meet, {}
+    with mock.patch.object(socket_transport, "_meet", lambda *args: made.update(meet(*args)) or made):
         optimizer = zerorng.optim.SGD(model.parameters(), transport="sockets", timeout=3600)
     dist.barrier()
     if rank() == 1:

@@ -8,8 +8,8 @@ import pytest
 import zerorng
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import Twins, mlp
-from zerorng.comm import _choice, _process_group, _segment, _wire
-from zerorng.comm._channel import world_channel
+from zerorng.comm._control import wire
+from zerorng.comm._transports import choice, process_group, shared_memory
 
 
 class LateWork:
@@ -25,7 +25,7 @@ class LateWork:
         return self.start().wait()
 
 
-class Treacherous(_process_group.ProcessGroupTransport):
+class Treacherous(process_group.ProcessGroupTransport):
     """Fills buffers with NaN the moment they are released, and before they are handed out."""
 
     def _lease(self, numel, dtype):
@@ -36,10 +36,10 @@ class Treacherous(_process_group.ProcessGroupTransport):
         super()._release(memory.fill_(255))
 
 
-@pytest.mark.parametrize("rings", [False, True])
+@pytest.mark.parametrize("as_nccl", [False, True])
 @on_ranks(2, 3)
-def test_buffers_live_until_a_late_collective_has_used_them(rings):
-    """With `rings`, these are the calls that go to NCCL, padding included."""
+def test_buffers_live_until_a_late_collective_has_used_them(as_nccl):
+    """With `as_nccl`, these are the calls that go to NCCL, padding included."""
     calls = set()
 
     def late(owner, name):
@@ -47,12 +47,14 @@ def test_buffers_live_until_a_late_collective_has_used_them(rings):
         setattr(owner, name, lambda *args: (calls.add(name), LateWork(lambda: real(*args)))[1])
 
     late(Treacherous, "_all_to_all")
-    late(_process_group, "reduce_scatter_single")
-    late(_process_group, "all_gather_single")
-    _choice.ProcessGroupTransport = lambda *args, **_: Treacherous(*args, ring_scatter=rings, ring_gather=rings)
+    late(process_group, "reduce_scatter_single")
+    late(process_group, "all_gather_single")
+    choice.ProcessGroupTransport = lambda *args, **_: Treacherous(
+        *args, backend_scatter=as_nccl, backend_gather=as_nccl
+    )
     twins = Twins(options={"transport": "process_group", "max_grad_norm": 0.1, "max_chunk_bytes": 1536})
     twins.train(3)
-    assert calls == ({"_all_to_all", "reduce_scatter_single", "all_gather_single"} if rings else {"_all_to_all"})
+    assert calls == ({"_all_to_all", "reduce_scatter_single", "all_gather_single"} if as_nccl else {"_all_to_all"})
 
 
 @pytest.mark.parametrize(
@@ -68,7 +70,7 @@ def test_shared_memory_that_is_absent_or_small(room_bytes, expected):
         allocate(descriptor, offset, size)
 
     if room_bytes is None:
-        _segment.DIRECTORY = "/no/such/folder"
+        shared_memory.DIRECTORY = "/no/such/folder"
     with mock.patch("os.posix_fallocate", within_room):
         twins = Twins(options={"max_chunk_bytes": "64MiB"})
         assert twins.optimizer.transport == expected
@@ -92,9 +94,9 @@ def test_without_native_kernels_the_process_group_carries_the_chunks():
 def test_a_caller_without_the_jobs_token_gets_nothing():
     twins = Twins(name="AdamW", lr=0.001)
     twins.train(1)
-    address = world_channel()._responder.address
+    address = twins.optimizer._runtime.parts().server._listener.getsockname()
     assert address[0] == "127.0.0.1"
-    for greeting in (_wire.encode(["guess", [1, 2, 1000, 1.0]]), b"GET / HTTP/1.0\r\n\r\n"[:8], _wire.encode(7)):
+    for greeting in (wire.encode(["guess", ["1", 2, 1000, 1.0]]), b"GET / HTTP/1.0\r\n\r\n"[:8], wire.encode(7)):
         with socket.create_connection(tuple(address), 10) as caller:
             caller.sendall(greeting)
             assert caller.recv(1) == b""
@@ -117,4 +119,4 @@ def test_the_control_address_is_loopback_only_on_one_host(monkeypatch, hosts, na
         "NCCL_SOCKET_IFNAME": named,
     }
     with mock.patch.dict(os.environ, job, clear=True):
-        assert _wire.reachable_address() == expected
+        assert wire.reachable_address() == expected

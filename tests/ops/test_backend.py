@@ -87,7 +87,7 @@ def norm_on_threads():
     squares, values = ops.Squares(1, CPU), torch.frombuffer(bytearray(b"\x00\x3c" * 2**22), dtype=torch.float16)
     ops.sum_squares(scenarios.table_of(values), scenarios.whole_pieces(len(values)), squares)
     torch.get_num_threads = real
-    return ops.root(squares.totals()[0])
+    return ops.sqrt_total(squares.totals()[0])
 
 
 @pytest.mark.skipif(not ops.native_available(), reason="the extension is not in use")

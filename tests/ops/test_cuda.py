@@ -80,4 +80,4 @@ def test_a_piece_of_more_than_2_to_the_31_elements():
     squares = ops.Squares(1, CUDA)
     ops.pack(table_of(source, device=CUDA), whole_pieces(numel), target, int64s([0]))
     ops.sum_squares(table_of(target, device=CUDA), whole_pieces(numel), squares)
-    assert ops.root(squares.totals()[0]) == 5
+    assert ops.sqrt_total(squares.totals()[0]) == 5

@@ -17,7 +17,8 @@ import torch
 from tests.ops.scenarios import UNSCALED, row_for
 from zerorng import _ops as ops
 from zerorng._ops import backend
-from zerorng._sharding.plan import Dealer, plan_chunks, sum_dtype
+from zerorng._plan.chunks import plan_chunks, sum_dtype
+from zerorng._plan.partition import assign
 
 pytestmark = pytest.mark.skipif(not ops.links_available(), reason="needs Linux and the extension")
 each_kind = pytest.mark.parametrize("kind", ["shm", "spinning shm", "sockets"])
@@ -64,19 +65,20 @@ def table_of(tensors, origins=None):
 
 class Model:
     def __init__(self, ranks, chunk_bytes, numels=NUMELS, dtypes=DTYPES, whole=False):
-        self.splits = Dealer(ranks, whole_tensors=whole).deal(numels, [0] * len(numels))
+        self.partitions = assign([(numel, 0) for numel in numels], ranks, whole_tensors=whole)
         self.dtypes = [dtypes[index % len(dtypes)] for index in range(len(numels))]
-        planned = plan_chunks(zip(range(len(numels)), self.splits, self.dtypes, strict=True), chunk_bytes)
-        self.chunks = [chunk for chunk in planned if chunk.numel]
+        self.chunks = plan_chunks(zip(range(len(numels)), self.partitions, self.dtypes, strict=True), chunk_bytes)
         self.scattered = [(chunk.pieces, chunk.sum_dtype) for chunk in self.chunks]
         self.gathered = [(chunk.pieces, chunk.dtype) for chunk in self.chunks]
 
     def draw(self, seed):
         generator = torch.Generator().manual_seed(seed)
-        return [torch.randn(s.numel, generator=generator).to(d) for s, d in zip(self.splits, self.dtypes, strict=True)]
+        return [
+            torch.randn(s.numel, generator=generator).to(d) for s, d in zip(self.partitions, self.dtypes, strict=True)
+        ]
 
     def slices(self, rank, tensors):
-        bounds = [split.bounds(rank) for split in self.splits]
+        bounds = [partition.bounds(rank) for partition in self.partitions]
         cut = [
             whole[low:high].to(sum_dtype(whole.dtype), copy=True)
             for whole, (low, high) in zip(tensors, bounds, strict=True)
@@ -84,7 +86,7 @@ class Model:
         return table_of(cut, [low for low, _ in bounds])
 
     def sums(self, rank, squares=None):
-        return ops.Sums(self.slices(rank, self.draw(99)), np.ones(len(self.splits), dtype=bool), squares)
+        return ops.Sums(self.slices(rank, self.draw(99)), np.ones(len(self.partitions), dtype=bool), squares)
 
 
 def assert_equal(tensors, expected):
@@ -122,7 +124,7 @@ def test_gradients_are_added_in_rank_order_though_they_are_overwritten_at_once(k
     for rank, (shards, _) in enumerate(results):
         assert_equal(shards, model.slices(rank, expected).tensors)
     norm = torch.cat([each.double() for each in expected]).norm().item()
-    assert ops.root(sum(total for _, total in results)) == pytest.approx(norm, rel=1e-12)
+    assert ops.sqrt_total(sum(total for _, total in results)) == pytest.approx(norm, rel=1e-12)
 
 
 @each_kind
@@ -135,8 +137,8 @@ def test_every_rank_gets_every_owners_update(kind, ranks, chunk_bytes, whole):
 
     def step(rank, link):
         own = [torch.full_like(each, torch.nan) for each in weights]
-        for mine, each, split in zip(own, weights, model.splits, strict=True):
-            mine[slice(*split.bounds(rank))] = each[slice(*split.bounds(rank))]
+        for mine, each, partition in zip(own, weights, model.partitions, strict=True):
+            mine[slice(*partition.bounds(rank))] = each[slice(*partition.bounds(rank))]
         params, nothing = table_of(own), ops.TensorTable(len(own), CPU)
         tables = ops.UpdateTables(params, model.slices(rank, gradients), model.slices(rank, weights), (nothing,))
         link.queue_gather(model.gathered, params, ops.Update(ops.SGD, tables, rows, row_of, UNSCALED))
@@ -175,7 +177,7 @@ def test_sums_keep_every_bit_with_many_ranks_or_threads(kind, ranks, numel, thre
 
     with linked(kind, ranks, chunk_bytes) as links:
         results = on_each(links, send)
-    expected = [torch.full((split.numel,), -0.0, dtype=sum_dtype(dtype)) for split in model.splits]
+    expected = [torch.full((partition.numel,), -0.0, dtype=sum_dtype(dtype)) for partition in model.partitions]
     for row in 2 * [first for first, _ in gradients if first is not None]:
         expected[0] += row
     got = [torch.cat(shards).view(torch.int32) for shards in zip(*results, strict=True)]

@@ -72,7 +72,7 @@ def test_block_sums_are_added_exactly_wherever_the_cut(exponents, short, cut):
 @pytest.mark.parametrize("scale", [1e-44, 1e-3, 1.0, 3e38])
 def test_the_norm_neither_overflows_nor_underflows(scale):
     values = randn(1000).clamp(-1, 1) * scale
-    assert ops.root(total_of(values)) == pytest.approx(math.hypot(*values.tolist()), rel=1e-15, abs=0)
+    assert ops.sqrt_total(total_of(values)) == pytest.approx(math.hypot(*values.tolist()), rel=1e-15, abs=0)
 
 
 def test_totals_by_row_with_infinities_and_nans():
@@ -82,7 +82,7 @@ def test_totals_by_row_with_infinities_and_nans():
     ops.sum_squares(table_of(*tensors), whole_pieces(2, 1, 200, 1), squares, int64s([2, 1, 0, -1]))
     nan, inf, finite, empty = squares.totals()
     assert math.isnan(nan) and (inf, finite, empty) == (math.inf, 25 << 1074, 0)
-    assert [ops.root(total) for total in (inf, finite, empty, 1 << 3000)] == [math.inf, 5, 0, 2.0**963]
+    assert [ops.sqrt_total(total) for total in (inf, finite, empty, 1 << 3000)] == [math.inf, 5, 0, 2.0**963]
     assert ops.add_totals(finite, finite) == 50 << 1074
     assert ops.add_totals(finite, inf) == ops.add_totals(inf, finite) == math.inf
     assert all(math.isnan(ops.add_totals(a, b)) for a, b in [(nan, inf), (inf, nan), (finite, nan)])

@@ -9,7 +9,7 @@ import torch
 import zerorng
 from tests.ranks import run_ranks
 from tests.released.training import backward, make_parameters
-from zerorng.comm._channel import Channel
+from zerorng.comm._control.channel import Channel
 
 ROUND_TRIPS = {"plain": 4, "max_grad_norm": 4, "clip_grad_norm_": 6, "four micro-batches a rank": 12}
 WARM_UP_STEPS, COUNTED_STEPS = 2, 3

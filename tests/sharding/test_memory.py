@@ -10,6 +10,7 @@ from torch import nn
 import zerorng
 from tests.ranks import on_ranks
 from tests.twins import gathered, loss_of, mlp, world
+from zerorng._engine.registry import gather_from_world
 
 WIDTH, LAYERS, CHUNK_BYTES = 96, 20, 16384
 LAYER_BYTES = 4 * WIDTH * WIDTH
@@ -50,12 +51,12 @@ def test_a_dropped_optimizer_frees_its_memory_and_its_hooks():
     optimizer = zerorng.optim.AdamW(model.parameters())
     loss_of(model, 0).backward()
     optimizer.step()
-    held = [optimizer.state[model[0].weight]["exp_avg"], optimizer._core.store.gradients.slice(0)]
+    held = [optimizer.state[model[0].weight]["exp_avg"], optimizer._runtime.parts().grads.shards.table[0]]
     held = list(map(weakref.ref, held))
     del optimizer
     assert model[0].weight.grad is None
     for _ in range(2):  # The state goes when news comes that every rank has let go.
-        zerorng.comm._channel.world_channel().all_gather(None, "a barrier")
+        gather_from_world(None, "a barrier")
     assert gathered([reference() for reference in held]) == [[None, None]] * 2
     loss_of(model, 0).backward()
     assert type(model[0].weight.grad) is torch.Tensor

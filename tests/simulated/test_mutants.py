@@ -13,7 +13,7 @@ from tests.simulated import test_optimizer as scenarios
 from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated, run_simulated
 from tests.simulated.watch import take_races
-from zerorng.comm._streams import SideStream, exchange_stream
+from zerorng.comm._streams import SideStream, side_stream
 
 
 def skipping(owner, name, when=lambda *_: True):
@@ -34,7 +34,7 @@ def within(name, patch):
 
 
 def is_for_gradients(stream):
-    return stream is exchange_stream(torch.device(DEVICE, 0))
+    return stream is side_stream(torch.device(DEVICE, 0))
 
 
 def is_on_the_device(work, *_):
@@ -48,11 +48,13 @@ def leave_at_once(stream, *exception):
 
 MUTANTS = {
     "the side stream does not wait at the start of a pass": (
-        lambda: skipping(SideStream, "follow", lambda stream, tensor=None: is_for_gradients(stream) and tensor is None),
+        lambda: skipping(
+            SideStream, "wait_for_current", lambda stream, tensor=None: is_for_gradients(stream) and tensor is None
+        ),
         scenarios.test_a_rank_with_no_work,
     ),
     "the side stream does not wait for a gradient": (
-        lambda: skipping(SideStream, "follow", lambda stream, tensor=None: tensor is not None),
+        lambda: skipping(SideStream, "wait_for_current", lambda stream, tensor=None: tensor is not None),
         scenarios.test_no_sync,
     ),
     "a gradient's stream does not wait until it has been read": (
@@ -60,7 +62,7 @@ MUTANTS = {
         scenarios.test_a_gradient_that_autograd_writes_to_again,
     ),
     "a gradient from another stream is not recorded": (
-        lambda: within("follow", lambda: skipping(torch.Tensor, "record_stream")),
+        lambda: within("wait_for_current", lambda: skipping(torch.Tensor, "record_stream")),
         scenarios.test_a_gradient_that_another_stream_allocated,
     ),
     "the current stream does not wait at the end of a pass": (
@@ -68,7 +70,7 @@ MUTANTS = {
         scenarios.test_a_rank_with_no_work,
     ),
     "state is served without waiting for the step": (
-        lambda: skipping(SideStream, "follow", lambda stream, tensor=None: not is_for_gradients(stream)),
+        lambda: skipping(SideStream, "wait_for_current", lambda stream, tensor=None: not is_for_gradients(stream)),
         scenarios.test_state_dict_on_one_rank_alone,
     ),
     "a chunk's buffer is not recorded": (
@@ -98,9 +100,9 @@ def test_a_mutant_is_caught(name):
 def test_only_a_stream_that_lent_a_tensor_is_held_up():
     side, lender, bystander = SideStream(torch.device(DEVICE, 0)), torch.Stream(DEVICE), torch.Stream(DEVICE)
     with lender:
-        side.follow(gradient := torch.ones(8, device=DEVICE))
+        side.wait_for_current(gradient := torch.ones(8, device=DEVICE))
     with bystander:
-        side.follow()
+        side.wait_for_current()
     with side:
         total = gradient.sum()
     for stream, is_held_up in ((lender, True), (bystander, False)):

@@ -14,24 +14,11 @@ from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
 from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, shard_of, storable
 from zerorng._checkpoint.values import Node
+from zerorng._compat.modules import plain_key
 from zerorng._compat.tensors import is_dtensor
-from zerorng._sharding.members import SPLIT
-from zerorng.optim._core import Core
-from zerorng.optim._slices import element_range
+from zerorng._grads.params import SPLIT
+from zerorng.optim import _access
 from zerorng.rng import _hooks as rng_hooks
-
-
-def core_of(value: Any) -> Core | None:
-    """The core of a sharded optimizer, behind whatever proxies a framework has put in front of it."""
-    while isinstance(value, torch.optim.Optimizer):
-        if isinstance(core := getattr(value, "_core", None), Core):
-            return core
-        value = getattr(value, "optimizer", None)
-    return None
-
-
-def cores_of(objects: dict[str, Any]) -> list[Core]:
-    return [core for core in map(core_of, objects.values()) if core is not None]
 
 
 def kind_of(value: Any) -> str:
@@ -44,8 +31,8 @@ def kind_of(value: Any) -> str:
 
 
 def class_of(value: Any) -> str:
-    if (core := core_of(value)) is not None:
-        return core.class_name
+    if _access.is_sharded(value):
+        return _access.config(value).class_name
     while isinstance(value, torch.optim.Optimizer) and hasattr(value, "optimizer"):
         value = value.optimizer
     return type(value).__name__
@@ -53,11 +40,6 @@ def class_of(value: Any) -> str:
 
 def state_of(value: Any) -> Any:
     return value.get_state() if isinstance(value, torch.Generator) else value.state_dict()
-
-
-def plain_key(key: Any) -> Any:
-    """A module's key as it would be without torch.compile."""
-    return key.replace("_orig_mod.", "") if isinstance(key, str) else key
 
 
 def parameters_of(optimizer: Any, objects: dict[str, Any]) -> list[Parameter]:
@@ -76,10 +58,11 @@ def _is_split_by_hand(param: torch.Tensor, group: dict[str, Any]) -> bool:
 
 
 class Capture:
-    """`held` has the tensors that other ranks may hold too, by content. `pieces` has this rank's optimizer slices.
+    """One rank's objects at the moment of a save, as JSON and the tensors that it refers to.
 
+    `held` has the tensors that other ranks may hold too, by content. `pieces` has this rank's optimizer shards.
     Ranks with equal `keys` hold one variant of an object. The replicas of a sharded optimizer share a variant, and
-    each adds the entries of `states` for the parameters whose first slice it has.
+    each adds the entries of `states` for the parameters whose first shard it has.
     """
 
     def __init__(self, objects: dict[str, Any]) -> None:
@@ -91,9 +74,9 @@ class Capture:
         self.states: dict[str, list[Node]] = {}
         self._ids: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
         for name, value in objects.items():
-            if (core := core_of(value)) is not None:
-                self.variants[name] = self._sharded(name, core) | {"parameters": parameters_of(value, objects)}
-                self.keys[name] = f"replicas of rank {core.topology.data[0]}"
+            if _access.is_sharded(value):
+                self.variants[name] = self._sharded(name, value) | {"parameters": parameters_of(value, objects)}
+                self.keys[name] = f"replicas of rank {_access.config(value).topology.data[0]}"
             else:
                 self.variants[name] = self._whole(name, value, objects)
                 self.keys[name] = xxhash.xxh3_128_hexdigest(json.dumps(self.variants[name]).encode())
@@ -114,24 +97,25 @@ class Capture:
             variant["parameters"] = parameters_of(value, objects)
         return variant
 
-    def _sharded(self, name: str, core: Core) -> dict[str, Any]:
-        core.require_open()
+    def _sharded(self, name: str, optimizer: Any) -> dict[str, Any]:
+        saved_groups, shards = _access.export_state(optimizer)
+        first_replica = _access.config(optimizer).topology.data[0]
         self.states[name] = []
-        for index, (member, part) in enumerate(zip(core.members, core.slices.export(), strict=True)):
-            start, stop = element_range(member)
+        for index, (param, part) in enumerate(zip(_access.params(optimizer), shards, strict=True)):
+            start, stop = param.element_range()
             entries = []
-            for key, tensor in part.sliced.items():
-                tensor_id = f"{name}/{core.topology.data[0]}/{index}/{key}"
+            for key, tensor in part.sharded.items():
+                tensor_id = f"{name}/{first_replica}/{index}/{key}"
                 if tensor.numel() != stop - start:
-                    raise CheckpointError(f"{name}'s {key!r} for {member.name} is not the size of this rank's slice.")
+                    raise CheckpointError(f"{name}'s {key!r} for {param.name} is not the size of this rank's slice.")
                 if stop > start:
                     self.pieces.append(Piece(tensor_id, start, stop, tensor.detach()))
-                if start == 0 or not member.shape.numel():
-                    entries.append([key, self._describe(tensor_id, tensor.dtype, member.param)])
-            if start == 0 and (part.whole or part.sliced):
+                if start == 0 or not param.shape.numel():
+                    entries.append([key, self._describe(tensor_id, tensor.dtype, param.tensor)])
+            if start == 0 and (part.whole or part.sharded):
                 whole = values.encode(part.whole, name, self._hold, ("state", index))["dict"]
                 self.states[name].append([index, {"dict": whole + entries}])
-        groups = values.encode(core.describe_groups(), name, self._hold, ("param_groups",))
+        groups = values.encode(saved_groups, name, self._hold, ("param_groups",))
         return {"state": {"dict": [["state", {"dict": []}], ["param_groups", groups]]}, "sharded": True}
 
     def _hold(self, tensor: torch.Tensor) -> Node:

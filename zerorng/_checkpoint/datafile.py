@@ -23,7 +23,7 @@ _WRITE_BACK_BYTES = 16 * BLOCK_BYTES
 
 
 class Piece(NamedTuple):
-    """Elements [start, stop) of a stored tensor. `source` holds them, from its own element `skip` on."""
+    """A part of a tensor to write: its elements [start, stop), which `source` holds from its element `skip` on."""
 
     id: str
     start: int

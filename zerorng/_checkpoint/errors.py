@@ -2,8 +2,8 @@
 
 
 class CheckpointError(RuntimeError, ValueError):
-    """A checkpoint could not be saved or loaded. Every rank raises it, and training can go on."""
+    """The error for a checkpoint that could not be saved or loaded. Every rank raises it, and training can go on."""
 
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
-    """There is no checkpoint at the path."""
+    """The error for a path that has no checkpoint."""

@@ -21,8 +21,9 @@ from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import VALUE
 from zerorng._checkpoint.places import DP, INIT, PP, SP, TP, Places
 from zerorng._checkpoint.reader import Checkpoint
+from zerorng._compat.modules import METADATA
 from zerorng._layout import DIMENSIONS
-from zerorng.optim._state_dict import CLOCK, SEED
+from zerorng.optim._access import CLOCK, SEED
 
 
 def export(checkpoint: Checkpoint, out: Path, names: list[str], report: Callable[[str], None]) -> None:
@@ -100,8 +101,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         items = {_plain(key): _plain(item) for key, item in value.items()}
         plain: Any = type(value)(items) if isinstance(value, OrderedDict | Counter) else items
-        if hasattr(value, "_metadata"):
-            plain._metadata = _plain(value._metadata)
+        if hasattr(value, METADATA):
+            setattr(plain, METADATA, _plain(getattr(value, METADATA)))
         return plain
     if type(value) in (list, tuple, set):
         return type(value)(map(_plain, value))

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from zerorng._checkpoint import places, restore
-from zerorng._checkpoint.capture import core_of, cores_of
 from zerorng._checkpoint.choice import Choice
+from zerorng._checkpoint.collective import CollectiveCall, as_path, require_equal
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import VALUE
 from zerorng._checkpoint.places import Places
 from zerorng._checkpoint.reader import Checkpoint
 from zerorng._checkpoint.saving import await_background
-from zerorng._checkpoint.team import Team, as_path, require_equal
 from zerorng._messages import warn
+from zerorng.optim import _access
 from zerorng.rng import _hooks as rng_hooks
 
 
@@ -26,37 +26,39 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
 
     The number of replicas may differ from the one that saved. Saved objects that are not named here are not read.
     """
-    return _Load(Team.assemble("zerorng.load()", _UNCHANGED), path, objects, with_random=True).run()
+    return _Load(CollectiveCall.enter("zerorng.load()", _UNCHANGED), path, objects, with_random=True).run()
 
 
 def load_without_rng(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     """As `load`, but the seed, the clock and all generators stay as they are: for a new run from old weights."""
-    return _Load(Team.assemble("zerorng.load_without_rng()", _UNCHANGED), path, objects, with_random=False).run()
+    return _Load(CollectiveCall.enter("zerorng.load_without_rng()", _UNCHANGED), path, objects, with_random=False).run()
 
 
 _UNCHANGED = "Nothing was changed."
 
 
 class _Load:
-    def __init__(self, team: Team, path: Any, objects: dict[str, Any], with_random: bool) -> None:
-        self._team, self._path, self._objects, self._with_random = team, path, objects, with_random
+    """One load on one rank, in phases that all ranks pass together."""
+
+    def __init__(self, call: CollectiveCall, path: Any, objects: dict[str, Any], with_random: bool) -> None:
+        self._call, self._path, self._objects, self._with_random = call, path, objects, with_random
         self._restores: list[restore.Restore] = []
         self._values: dict[str, Any] = {}
         self._stack = contextlib.ExitStack()
 
     def run(self) -> dict[str, Any]:
-        team = self._team
+        call = self._call
         with self._stack:
-            now = Places.from_json(team.step(self._open, self._compare))
-            notices = team.step(lambda: self._prepare(now), self._merge_notices)
+            now = Places.from_json(call.all_or_none(self._open, self._compare))
+            notices = call.all_or_none(lambda: self._prepare(now), self._merge_notices)
             try:
-                team.step(self._attempt)
+                call.all_or_none(self._attempt)
             except BaseException:
                 for prepared in reversed(self._restores):
                     prepared.undo()
                 raise
-            team.outcome = "The objects are partly loaded: load again before training."
-            team.step(self._complete)
+            outcome = "The objects are partly loaded: load again before training."
+            CollectiveCall(call.channel, call.name, outcome).all_or_none(self._complete)
         for notice in notices:
             warn(notice)
         return self._values
@@ -64,7 +66,7 @@ class _Load:
     def _open(self) -> dict[str, Any]:
         await_background()
         self._checkpoint = self._stack.enter_context(Checkpoint(as_path(self._path)))
-        place = places.own_report(cores_of(self._objects))
+        place = places.own_report(self._objects)
         return {"path": str(self._path), "id": self._checkpoint.manifest.id, "names": sorted(self._objects)} | place
 
     def _compare(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
@@ -78,11 +80,11 @@ class _Load:
         return places.from_reports(reports).to_json()
 
     def _prepare(self, now: Places) -> dict[str, Any]:
-        checkpoint, rank = self._checkpoint, self._team.rank
+        checkpoint, rank = self._checkpoint, self._call.rank
         saved = checkpoint.manifest.objects
         if unknown := [name for name in self._objects if name not in saved]:
             raise CheckpointError(f"{checkpoint.path} has no {', '.join(unknown)}. It has {list(saved)}.")
-        checkpoint.check_files(rank, self._team.size)
+        checkpoint.check_files(rank, self._call.size)
         notices, sources = [], []
         for name, entry in saved.items():
             if name not in self._objects and entry.kind != VALUE:
@@ -92,8 +94,8 @@ class _Load:
                 self._restores.append(restore.prepare(choice, target, self._objects))
             if entry.kind == VALUE and not hasattr(target, "load_state_dict"):
                 self._values[name] = target if isinstance(target, torch.Tensor) else choice.decode()
-            if (core := core_of(target)) is not None and entry.kind != VALUE:
-                sources.append([name, core.topology.data[0], entry.by_rank.index(choice.variant)])
+            if _access.is_sharded(target) and entry.kind != VALUE:
+                sources.append([name, _access.config(target).topology.data[0], entry.by_rank.index(choice.variant)])
             notices += choice.notices
         if self._with_random:
             notices += self._prepare_random(now)
@@ -101,7 +103,7 @@ class _Load:
 
     def _prepare_random(self, now: Places) -> list[str]:
         checkpoint, then = self._checkpoint, self._checkpoint.manifest.places
-        own = then.counterpart(now, self._team.rank)
+        own = then.counterpart(now, self._call.rank)
         self._is_same_layout = own is not None
         self._random = Choice(checkpoint, "the random state", checkpoint.manifest.random, then, own or 0).decode()
         try:

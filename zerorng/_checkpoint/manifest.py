@@ -51,6 +51,8 @@ class Run(NamedTuple):
 
 
 class Stored(NamedTuple):
+    """A tensor in the files, and the runs that make it up."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     runs: list[Run]
@@ -85,6 +87,8 @@ class Variant:
 
 
 class Entry(NamedTuple):
+    """One saved object: what it was, and the variant that each rank held."""
+
     kind: str
     class_name: str
     by_rank: list[Variant]
@@ -92,6 +96,8 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's table of contents, read and checked."""
+
     id: str
     order: int
     places: Places
@@ -154,7 +160,7 @@ def read(folder: Path) -> Manifest:
 
 
 class NewerFormatError(CheckpointError):
-    """The checkpoint may be good, but this version can't tell."""
+    """The error for a checkpoint in a later format: it may be good, but this version can't tell."""
 
 
 def parse(text: bytes, path: Path) -> Manifest:

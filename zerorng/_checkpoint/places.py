@@ -9,7 +9,7 @@ from typing import Any
 
 from zerorng import _layout
 from zerorng._layout import DIMENSIONS
-from zerorng.optim._core import Core
+from zerorng.optim import _access
 
 DP, SP, PP, TP = range(4)
 # How the places are known: from zerorng.init, from an optimizer's ranks, or not at all.
@@ -18,6 +18,8 @@ INIT, OPTIMIZER, GUESS = SOURCES = ("init", "optimizer", "guess")
 
 @dataclass(frozen=True)
 class Places:
+    """Every rank's coordinates on the mesh, and how they are known."""
+
     source: str
     coordinates: list[tuple[int, ...]]  # by rank, in the order of DIMENSIONS
 
@@ -65,13 +67,14 @@ class Places:
         return len(set(places)) == len(places) == math.prod(self.sizes)
 
 
-def own_report(cores: list[Core]) -> dict[str, Any]:
+def own_report(objects: dict[str, Any]) -> dict[str, Any]:
     """What this rank knows of its place."""
     if (layout := _layout.installed()) is not None:
         return {"source": INIT, "place": [getattr(layout, f"{name}_rank") for name in DIMENSIONS]}
-    if not cores:
+    topologies = [_access.config(value).topology for value in objects.values() if _access.is_sharded(value)]
+    if not topologies:
         return {"source": GUESS}
-    found = max((core.topology for core in cores), key=lambda topology: (len(topology.tensor), len(topology.data)))
+    found = max(topologies, key=lambda topology: (len(topology.tensor), len(topology.data)))
     place = [found.layout.dp_rank, 0, 0, found.layout.tp_rank]
     return {"source": OPTIMIZER, "place": place, "first_replica": min(found.data), "first_part": min(found.tensor)}
 

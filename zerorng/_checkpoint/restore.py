@@ -8,23 +8,26 @@ from typing import Any
 
 import torch
 
-from zerorng._checkpoint.capture import class_of, core_of, kind_of, parameters_of, plain_key, state_of
+from zerorng._checkpoint.capture import class_of, kind_of, parameters_of, state_of
 from zerorng._checkpoint.choice import Choice
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, VALUE
 from zerorng._checkpoint.reader import SavedTensor
 from zerorng._checkpoint.tensors import address_of, box_of, saved_shape
 from zerorng._checkpoint.values import Keys
+from zerorng._compat.modules import METADATA, is_extra_state, plain_key
 from zerorng._compat.tensors import is_dtensor, local_tensor
-from zerorng.optim._core import Core
-from zerorng.optim._slices import MASTER, StateSlice, element_range
-from zerorng.optim._state_dict import CLOCK, SEED
+from zerorng.optim import _access
+from zerorng.optim._access import MASTER, StateShard
 
 _OTHER_MODEL = "Is it another model's checkpoint?"
 
 
 class Restore:
-    """`attempt` runs the user's code, which may refuse, and `undo` takes that back. `complete` can't be refused."""
+    """The loading of one object, once all that it needs has been read and checked.
+
+    `attempt` runs the user's code, which may refuse, and `undo` takes that back. `complete` can't be refused.
+    """
 
     def attempt(self) -> None:
         pass
@@ -55,8 +58,7 @@ def prepare(choice: Choice, target: Any, objects: dict[str, Any]) -> Restore:
         return _Tensor(choice, target) if isinstance(target, torch.Tensor) else Restore()
     if kind == MODULE:
         return _Module(choice, target)
-    core = core_of(target)
-    return _Stateful(choice, target) if core is None else _Sharded(choice, core)
+    return (_Sharded if _access.is_sharded(target) else _Stateful)(choice, target)
 
 
 def _check_parameters(choice: Choice, optimizer: Any, objects: dict[str, Any]) -> None:
@@ -102,9 +104,9 @@ class _InPlace:
                 self._has_noted_dtype = True
         if not local_tensor(live).numel():
             return
-        twin, _ = self._pairs.setdefault(address_of(local_tensor(live)), (saved, live))
-        if twin.ids != saved.ids:
-            raise CheckpointError(f"{twin.name} and {saved.name} are tied now, but were not when saved. {_OTHER_MODEL}")
+        tied, _ = self._pairs.setdefault(address_of(local_tensor(live)), (saved, live))
+        if tied.ids != saved.ids:
+            raise CheckpointError(f"{tied.name} and {saved.name} are tied now, but were not when saved. {_OTHER_MODEL}")
 
     def verify(self) -> None:
         for saved, live in self._pairs.values():
@@ -122,6 +124,8 @@ class _InPlace:
 
 
 class _Tensor(Restore):
+    """A bare tensor, which is filled in place."""
+
     def __init__(self, choice: Choice, target: torch.Tensor) -> None:
         saved = choice.decode(lambda _, saved: saved)
         if not isinstance(saved, SavedTensor):
@@ -135,6 +139,8 @@ class _Tensor(Restore):
 
 
 class _Module(Restore):
+    """A module: its tensors are filled in place, and the rest goes through `load_state_dict`."""
+
     def __init__(self, choice: Choice, module: torch.nn.Module) -> None:
         self._module, self._tensors = module, _InPlace(choice)
         self._live: Any = module.state_dict()
@@ -159,7 +165,7 @@ class _Module(Restore):
             raise CheckpointError(f"The saved {choice.name} {' and '.join(found)}. {_OTHER_MODEL}")
         self._state: Any = copy.copy(self._live)
         self._state.update({key: state[saved_keys[plain]] for plain, key in live_keys.items()})
-        if list(state) == list(self._live) and hasattr(state, "_metadata"):
+        if list(state) == list(self._live) and hasattr(state, METADATA):
             vars(self._state).update(vars(state))  # the versions of the modules that saved it
         for key, live in self._live.items():
             if _is_fillable(key, live) and self._state[key] is not live:
@@ -186,7 +192,7 @@ class _Module(Restore):
 
 
 def _is_extra(key: Any, live: Any) -> bool:
-    return not isinstance(live, torch.Tensor) or str(key).endswith("_extra_state")
+    return not isinstance(live, torch.Tensor) or is_extra_state(key)
 
 
 def _is_fillable(key: Any, live: Any) -> bool:
@@ -253,35 +259,30 @@ def _spread_like(like: Any, local: torch.Tensor) -> torch.Tensor:
 
 
 class _Sharded(Restore):
-    """A zerorng optimizer: each rank reads its own slices, which then become the live state."""
+    """A zerorng optimizer: each rank reads its own shards, which then become the live state."""
 
-    def __init__(self, choice: Choice, core: Core) -> None:
-        core.require_open()
-        self._core, some_tensor = core, torch.empty(0)
+    def __init__(self, choice: Choice, optimizer: Any) -> None:
+        format, params = _access.state_format(optimizer), _access.params(optimizer)
+        self._optimizer, some_tensor = optimizer, torch.empty(0)
 
         def on_tensor(keys: Keys, saved: SavedTensor) -> Any:
             if len(keys) < 3 or keys[0] != "state":
                 return saved.read()
-            member = core.members[keys[1]]
-            if len(keys) > 3 or not core.slices.is_sliced(keys[2], some_tensor):
-                return saved.read() if member.holds_state else None
-            _require_shape(saved, member.param)
-            return saved.read_flat(box_of(member.param), *element_range(member))
+            param = params[keys[1]]
+            if len(keys) > 3 or not format.is_sharded(keys[2], some_tensor):
+                return saved.read() if param.holds_state else None
+            _require_shape(saved, param.tensor)
+            return saved.read_flat(box_of(param.tensor), *param.element_range())
 
         state = choice.decode(on_tensor)
         if not isinstance(state, dict) or not {"state", "param_groups"} <= state.keys():
             raise CheckpointError(f"The saved {choice.name} is not an optimizer's state.")
-        self._groups = core.check_groups(
-            [
-                {key: value for key, value in group.items() if key not in (SEED, CLOCK)}
-                for group in state["param_groups"]
-            ]
-        )
-        self._parts = [StateSlice() for _ in core.members]
+        self._groups = _access.groups_to_load(optimizer, state["param_groups"])
+        self._shards = [StateShard() for _ in params]
         for index, entries in state["state"].items():
-            part = self._parts[index]
+            part = self._shards[index]
             for key, value in entries.items():
-                (part.sliced if core.slices.is_sliced(key, value) else part.whole)[key] = value
+                (part.sharded if format.is_sharded(key, value) else part.whole)[key] = value
 
     def complete(self) -> None:
-        self._core.install(self._groups, self._parts)
+        _access.install_state(self._optimizer, self._groups, self._shards)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from zerorng._checkpoint import folder
+from zerorng._checkpoint.collective import CollectiveCall, as_path, require_equal
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import NewerFormatError
 from zerorng._checkpoint.reader import Checkpoint
 from zerorng._checkpoint.saving import await_background, folder_being_written
-from zerorng._checkpoint.team import Team, as_path, require_equal
 from zerorng._messages import warn
 
 
@@ -22,7 +22,7 @@ def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
     `run` itself counts if it is a checkpoint. The ranks check every byte between them, and damaged checkpoints are
     passed over with a warning. If all are damaged it raises, so that a run never starts afresh by accident.
     """
-    team = Team.assemble("zerorng.latest_checkpoint()", "")
+    call = CollectiveCall.enter("zerorng.latest_checkpoint()", "")
 
     def listed() -> list[str]:
         await_background()
@@ -33,10 +33,12 @@ def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
         require_equal(lists, f"lists of the checkpoints in {run}, so the hosts may not share a file system")
         return lists[0]
 
-    names = team.step(listed, agreed)
+    names = call.all_or_none(listed, agreed)
     problems: list[str] = []
     for path in (Path(run, name) for name in names):
-        problem = team.step(functools.partial(_damage, path, team), lambda found: next(filter(None, found), None))
+        problem = call.all_or_none(
+            functools.partial(_damage, path, call), lambda found: next(filter(None, found), None)
+        )
         if problem is None:
             for passed_over in problems:
                 warn(f"{path} is the newest good checkpoint. {passed_over}")
@@ -47,10 +49,10 @@ def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def _damage(path: Path, team: Team) -> str | None:
+def _damage(path: Path, call: CollectiveCall) -> str | None:
     try:
         with Checkpoint(path) as checkpoint:
-            checkpoint.verify(team.rank, team.size)
+            checkpoint.verify(call.rank, call.size)
     except CheckpointError as error:
         # Neither says that the checkpoint is bad, and going back to an older one would lose work.
         if isinstance(error, NewerFormatError) or isinstance(error.__cause__, PermissionError):
@@ -65,7 +67,7 @@ def prune_checkpoints(run: str | os.PathLike[str], keep: int) -> list[Path]:
     Every rank must call it. Only zerorng's own files are deleted. A checkpoint with a missing or truncated file does
     not count towards `keep`, nor does a background save that is still running.
     """
-    team = Team.assemble("zerorng.prune_checkpoints()", "")
+    call = CollectiveCall.enter("zerorng.prune_checkpoints()", "")
 
     def asked() -> list[Any]:
         if type(keep) is not int or keep < 1:
@@ -76,7 +78,7 @@ def prune_checkpoints(run: str | os.PathLike[str], keep: int) -> list[Path]:
         require_equal(requests, "arguments")
         return [path.name for path in _prune(as_path(run), keep)]
 
-    return [Path(run, name) for name in team.step(asked, prune)]
+    return [Path(run, name) for name in call.all_or_none(asked, prune)]
 
 
 def _prune(run: Path, keep: int) -> list[Path]:

@@ -8,11 +8,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from zerorng._checkpoint.collective import CollectiveCall
 from zerorng._checkpoint.errors import CheckpointError
-from zerorng._checkpoint.team import Team
 from zerorng._checkpoint.writer import Save
 from zerorng._messages import logger
-from zerorng.comm._channel import Channel, open_channel
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.endpoint import CLOSE
+from zerorng.comm._control.registry import open_channel
 
 _OUTCOME = "Earlier checkpoints are intact."
 _latest: BackgroundSave | None = None
@@ -24,8 +26,8 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     An object with `state_dict` is saved by its state; anything else must be a plain value. When the call returns
     the checkpoint is on the disk. Until then `path` holds what it held before, whatever happens.
     """
-    team = Team.assemble("zerorng.save()", _OUTCOME)
-    Save(team, path, objects, first=_require_last_saved).finish(team)
+    call = CollectiveCall.enter("zerorng.save()", _OUTCOME)
+    Save(call, path, objects, first=_require_last_saved).finish(call)
 
 
 def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> BackgroundSave:
@@ -35,31 +37,30 @@ def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> Backg
     called, the next save raises.
     """
     global _latest
-    team = Team.assemble("zerorng.save_in_background()", _OUTCOME)
-    begun = Save(team, path, objects, first=_require_last_saved)
+    call = CollectiveCall.enter("zerorng.save_in_background()", _OUTCOME)
+    begun = Save(call, path, objects, first=_require_last_saved)
     try:
-        team.step(begun.copy)
-        channel = _channel_beside(team)
+        call.all_or_none(begun.copy)
+        channel = _channel_beside(call)
     except BaseException:
         begun.abandon()
         raise
-    # Training does not wait for this, so its timeout says nothing about how long a disk may take.
-    _latest = BackgroundSave(begun, Team(channel, team.call, _OUTCOME, None))
+    _latest = BackgroundSave(begun, CollectiveCall(channel, call.name, _OUTCOME))
     return _latest
 
 
-def _channel_beside(team: Team) -> Channel:
+def _channel_beside(call: CollectiveCall) -> Channel:
     """The thread's own channel. It closes with the main one, after the save that is using it."""
-    channel = open_channel(team.channel.ranks, "save", team.timeout_s)
-    if channel.close not in team.channel.on_close:
-        team.channel.on_close += [await_background, channel.close]
-    return channel
+    endpoint = open_channel(call.channel.ranks, "save", call.channel.timeout_s).endpoint
+    call.channel.endpoint.subscribe(CLOSE, await_background)
+    call.channel.endpoint.subscribe(CLOSE, endpoint.close)
+    return Channel(endpoint)  # Training's timeout says nothing about how long a disk may take.
 
 
 class BackgroundSave:
     """A save that may still be running. Its methods are not collective."""
 
-    def __init__(self, begun: Save, team: Team) -> None:
+    def __init__(self, begun: Save, team: CollectiveCall) -> None:
         self.path: Path = begun.draft.path
         self._folder = begun.draft.folder
         self._error: Exception | None = None
@@ -80,12 +81,12 @@ class BackgroundSave:
         if self._error is not None:
             raise self._error
 
-    def _run(self, begun: Save, team: Team) -> None:
+    def _run(self, begun: Save, call: CollectiveCall) -> None:
         try:
-            begun.finish(team)
+            begun.finish(call)
         except Exception as error:
             self._error = error
-            if team.rank == 0:
+            if call.rank == 0:
                 logger.error("%s was not saved. %s", self.path, error)
         finally:
             self._ended.set()

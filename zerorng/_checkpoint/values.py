@@ -21,6 +21,7 @@ from torch.torch_version import TorchVersion
 
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.tensors import dtype_name
+from zerorng._compat.modules import METADATA
 
 MAX_DEPTH = 40
 Keys = tuple[Any, ...]  # The way to a value from the top of its object.
@@ -91,8 +92,8 @@ def encode(value: Any, name: str, on_tensor: Callable[[torch.Tensor], Node], key
             members = sorted(value, key=repr) if kind in (set, frozenset) else value
             items = [inner(item, index) for index, item in enumerate(members)]
             return items if kind is list else {"deque": [value.maxlen, items]} if kind is deque else {tag: items}
-        if kind is OrderedDict and hasattr(value, "_metadata"):
-            return {"module_state": [pairs(value), inner(value._metadata, "_metadata")]}
+        if kind is OrderedDict and hasattr(value, METADATA):
+            return {"module_state": [pairs(value), inner(getattr(value, METADATA), METADATA)]}
         if tag:
             return {tag: pairs(vars(value) if tag in _NAMESPACES else value)}
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
@@ -148,7 +149,7 @@ def decode(node: Node, on_tensor: Callable[[Keys, Node], Any], keys: Keys = ()) 
         return defaultdict(_FACTORIES[first], pairs(second))
     if tag == "module_state":
         state: Any = OrderedDict(pairs(first))
-        state._metadata = decode(second, on_tensor, (*keys, "_metadata"))
+        setattr(state, METADATA, decode(second, on_tensor, (*keys, METADATA)))
         return state
     raise ValueError(f"the tag {tag!r:.40} is unknown")
 

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 
 from zerorng._checkpoint import datafile, places
-from zerorng._checkpoint.capture import Capture, class_of, cores_of, kind_of, with_states
+from zerorng._checkpoint.capture import Capture, class_of, kind_of, with_states
+from zerorng._checkpoint.collective import NOT_SHARED, CollectiveCall, as_path, require_equal
 from zerorng._checkpoint.datafile import Piece
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.folder import Draft
 from zerorng._checkpoint.manifest import STATEFUL
-from zerorng._checkpoint.team import NOT_SHARED, Team, as_path, require_equal
 
 _SHARE_BYTES = 32 << 20  # A replicated tensor is dealt out to its holders in pieces of up to this size.
 
 
 class Save:
-    """Building one is collective. It refuses what can't be stored, and only then makes the files, empty."""
+    """One save on one rank. Building it is collective: it refuses what can't be stored, then makes the empty files."""
 
-    def __init__(self, team: Team, path: Any, objects: dict[str, Any], first: Callable[[], None]) -> None:
-        self._rank = team.rank
+    def __init__(self, call: CollectiveCall, path: Any, objects: dict[str, Any], first: Callable[[], None]) -> None:
+        self._rank = call.rank
         self._fields: dict[str, Any] = {}  # The manifest so far, on rank 0.
 
         def report() -> dict[str, Any]:
@@ -33,20 +33,20 @@ class Save:
             return {
                 "path": str(as_path(path)),
                 "objects": {name: [kind_of(objects[name]), class_of(objects[name])] for name in objects},
-                "place": places.own_report(cores_of(objects)),
+                "place": places.own_report(objects),
                 "keys": self._capture.keys,
                 "held": {key: [tensor.numel(), tensor.itemsize] for key, tensor in self._capture.held.items()},
                 "own_bytes": sum(piece.size for piece in self._capture.pieces),
             }
 
-        plan = team.step(report, self._plan)
+        plan = call.all_or_none(report, self._plan)
         self.draft = Draft(self._path, plan["id"], plan["is_new"])
         capture = self._capture
-        self._speaks_for = [name for name in objects if plan["speakers"][name][capture.keys[name]] == team.rank]
+        self._speaks_for = [name for name in objects if plan["speakers"][name][capture.keys[name]] == call.rank]
         self._pieces = capture.pieces
         for key, tensor in capture.held.items():
-            shares = plan["shares"].get(key, [[team.rank, 0, tensor.numel()]])
-            mine = [(start, stop) for rank, start, stop in shares if rank == team.rank and stop > start]
+            shares = plan["shares"].get(key, [[call.rank, 0, tensor.numel()]])
+            mine = [(start, stop) for rank, start, stop in shares if rank == call.rank and stop > start]
             self._pieces += [Piece(key, start, stop, tensor, skip=start) for start, stop in mine]
         capture.held, capture.pieces = {}, []
 
@@ -56,9 +56,9 @@ class Save:
             Piece(piece.id, piece.start, piece.stop, piece.elements().to("cpu", copy=True)) for piece in self._pieces
         ]
 
-    def finish(self, team: Team) -> None:
+    def finish(self, call: CollectiveCall) -> None:
         try:
-            team.step(self._write, self._commit)
+            call.all_or_none(self._write, self._commit)
         except BaseException:
             self.abandon()
             raise

@@ -14,6 +14,7 @@ from torch import nn
 
 import zerorng
 from zerorng import rng
+from zerorng.optim import _access
 
 TOLERANCE = 1e-4  # of the weights' change; FP32 rounding stays far below it, and any lost gradient far above
 _PROBE_NUMEL = 2**23
@@ -35,7 +36,7 @@ def probe_transport(device: torch.device, transport: Any) -> dict[str, Any]:
     sent = report.gradient_bytes_sent + report.parameter_bytes_sent if report else 0
     found: dict[str, Any] = {
         "transport": optimizer.transport,
-        "reason": optimizer._core.transport_reason,
+        "reason": _access.config(optimizer).transport_reason,
         "rates": rates,
     }
     found |= {"probe_bytes": param.nbytes, "sent_bytes": sent, "chunk_bytes": optimizer.max_chunk_bytes}

@@ -13,10 +13,10 @@ import torch
 
 import zerorng
 from zerorng._cli import checks, text
+from zerorng._engine.registry import gather_from_world
 from zerorng._messages import name_ranks
 from zerorng._ops import backend
-from zerorng.comm._channel import world_channel
-from zerorng.comm._choice import TRANSPORTS
+from zerorng.comm._transports.choice import TRANSPORTS
 
 _GROUPS_SHOWN = 8
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     layout = zerorng.init(seed=0, tensor_parallel=args.tensor_parallel, device=args.device)
 
     def gather(value: Any) -> list[Any]:
-        return world_channel().all_gather(value, "zerorng doctor")
+        return gather_from_world(value, "zerorng doctor")
 
     def show(title: str, rows: list[list[str]]) -> None:
         # Section by section, so that a job that stalls shows how far it got.

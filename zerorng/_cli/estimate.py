@@ -9,19 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from zerorng._ops import IN_FLIGHT
-from zerorng._sharding.members import real_numel
-from zerorng._sharding.plan import Dealer, plan_chunks, sum_dtype
-from zerorng.comm._limits import lane_numel
-from zerorng.comm._shared_memory import segment_bytes
-from zerorng.comm._transport import Indices
+from zerorng._grads.params import real_numel
+from zerorng._ops import IN_FLIGHT, Int64s
+from zerorng._plan.chunks import plan_chunks, segment_numel, sum_dtype
+from zerorng._plan.partition import assign
+from zerorng.comm._transports.shared_memory import mapped_bytes
 
-_MOST_CHUNKS, _MOST_LANES = 10**6, 2 * 10**8  # Beyond these the plan itself takes minutes or gigabytes.
+_MOST_CHUNKS, _MOST_SEGMENTS = 10**6, 2 * 10**8  # Beyond these the plan itself takes minutes or gigabytes.
 
 
 @dataclass(frozen=True)
-class Rule:
-    """An optimizer's state: so many values an element, or else `of_whole` values for a tensor that has one owner."""
+class StateSize:
+    """The size of an optimizer's state: so many values an element, or `of_whole` for a tensor with one owner."""
 
     per_element: int = 0
     of_whole: Callable[[torch.Size], int] | None = None
@@ -32,57 +31,57 @@ def _factored(shape: torch.Size) -> int:
 
 
 OPTIMIZERS = {
-    "adamw": Rule(2),
-    "adam": Rule(2),
-    "sgd": Rule(0),
-    "sgd-momentum": Rule(1),
-    "adagrad": Rule(1),
-    "rmsprop": Rule(1),
-    "adafactor": Rule(of_whole=_factored),
+    "adamw": StateSize(2),
+    "adam": StateSize(2),
+    "sgd": StateSize(0),
+    "sgd-momentum": StateSize(1),
+    "adagrad": StateSize(1),
+    "rmsprop": StateSize(1),
+    "adafactor": StateSize(of_whole=_factored),
 }
 
 
 @dataclass
 class Footprint:
-    """Bytes by rank. What is sent is for one backward pass and one step."""
+    """The bytes that each rank holds and sends. What is sent is for one backward pass and one step."""
 
-    parameters: Indices
-    gradients: Indices
-    masters: Indices
-    state: Indices
-    gradients_sent: Indices
-    parameters_sent: Indices
+    parameters: Int64s
+    gradients: Int64s
+    masters: Int64s
+    state: Int64s
+    gradients_sent: Int64s
+    parameters_sent: Int64s
 
     @classmethod
     def zeros(cls, ranks: int) -> Footprint:
         return cls(*np.zeros((6, ranks), dtype=np.int64))
 
 
-def sharded(params: list[torch.Tensor], ranks: int, rule: Rule, chunk_bytes: int) -> tuple[Footprint, int]:
+def sharded(params: list[torch.Tensor], ranks: int, state: StateSize, chunk_bytes: int) -> tuple[Footprint, int]:
     """zerorng's footprint, and the chunks of one pass over the trainable parameters."""
     _require_plannable(params, ranks, chunk_bytes)
-    dealer, total = Dealer(ranks, whole_tensors=rule.of_whole is not None), Footprint.zeros(ranks)
-    splits = dealer.deal([real_numel(param) for param in params], [param.requires_grad for param in params])
+    sizes, total = [(real_numel(param), param.requires_grad) for param in params], Footprint.zeros(ranks)
+    partitions = assign(sizes, ranks, whole_tensors=state.of_whole is not None)
     trainable = []
-    for index, (param, split) in enumerate(zip(params, splits, strict=True)):
+    for index, (param, partition) in enumerate(zip(params, partitions, strict=True)):
         total.parameters += param.nbytes
         if param.requires_grad:
-            dtype, owned = param.dtype.to_real(), split.lengths()
-            trainable.append((index, split, dtype))
+            dtype, owned = param.dtype.to_real(), partition.lengths()
+            trainable.append((index, partition, dtype))
             itemsize = sum_dtype(dtype).itemsize
             total.gradients += owned * itemsize
             total.masters += owned * itemsize * (dtype != sum_dtype(dtype))
             total.state += (
-                owned.clip(max=1) * rule.of_whole(param.shape) if rule.of_whole else owned * rule.per_element
+                owned.clip(max=1) * state.of_whole(param.shape) if state.of_whole else owned * state.per_element
             ) * itemsize
-    chunks = [chunk for chunk in plan_chunks(reversed(trainable), chunk_bytes) if ranks > 1 and chunk.widths.any()]
+    chunks = [chunk for chunk in plan_chunks(reversed(trainable), chunk_bytes) if ranks > 1]
     for chunk in chunks:
         total.gradients_sent += (chunk.widths.sum() - chunk.widths) * sum_dtype(chunk.dtype).itemsize
         total.parameters_sent += chunk.widths * (ranks - 1) * chunk.dtype.itemsize
     return total, len(chunks)
 
 
-def replicated(params: list[torch.Tensor], ranks: int, rule: Rule, *, masters: bool) -> Footprint:
+def replicated(params: list[torch.Tensor], ranks: int, state: StateSize, *, masters: bool) -> Footprint:
     """DDP's, with `gradient_as_bucket_view` and a ring all-reduce. Without `masters`, state has the weights' dtype."""
     total = Footprint.zeros(1)
     for param in params:
@@ -93,7 +92,7 @@ def replicated(params: list[torch.Tensor], ranks: int, rule: Rule, *, masters: b
             total.gradients += param.nbytes
             total.masters += numel * updated.itemsize * (updated != dtype)
             total.state += (
-                rule.of_whole(param.shape) if rule.of_whole else numel * rule.per_element
+                state.of_whole(param.shape) if state.of_whole else numel * state.per_element
             ) * updated.itemsize
     total.gradients_sent += 2 * (ranks - 1) * int(total.gradients[0]) // ranks
     return total
@@ -103,13 +102,13 @@ def buffer_bytes(ranks: int, chunk_bytes: int, *, shared_memory: bool) -> int:
     """The most that a rank maps for chunks in flight. Between hosts, each needs an outbox and an inbox."""
     if ranks == 1:
         return 0
-    return segment_bytes(ranks, chunk_bytes) if shared_memory else IN_FLIGHT * 2 * chunk_bytes
+    return mapped_bytes(ranks, chunk_bytes) if shared_memory else IN_FLIGHT * 2 * chunk_bytes
 
 
 def _require_plannable(params: list[torch.Tensor], ranks: int, chunk_bytes: int) -> None:
     trainable = [(real_numel(param), sum_dtype(param.dtype.to_real())) for param in params if param.requires_grad]
-    chunks = sum(numel / ranks / lane_numel(chunk_bytes, ranks, dtype) for numel, dtype in trainable)
-    if chunks > _MOST_CHUNKS or (chunks + len(params)) * ranks > _MOST_LANES:
+    chunks = sum(numel / ranks / segment_numel(chunk_bytes, ranks, dtype) for numel, dtype in trainable)
+    if chunks > _MOST_CHUNKS or (chunks + len(params)) * ranks > _MOST_SEGMENTS:
         raise ValueError(
             f"About {chunks:,.0f} chunks of {ranks:,} lanes are too many to plan. "
             "Raise --max-chunk-bytes, or give only the ranks and parameters of one data-parallel group."

@@ -11,6 +11,8 @@ from zerorng._cli import checkpoints, doctor, plan
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message.rstrip('.')}. See --help.\n")
 

@@ -1,1 +1,1 @@
-"""Every use of torch's private interfaces. The tests in tests/compat/ fail when torch changes one."""
+"""Every use of torch's private interfaces, and of those that differ by version. tests/compat/ pins them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -47,3 +47,15 @@ def unlisted_group(store: dist.Store, rank: int, size: int, device_type: str, ti
 def listed_group_count() -> int:
     """How many groups this rank belongs to. torch names a group made by its members alone after this number."""
     return len(dist.distributed_c10d._world.pg_names)
+
+
+def all_gather_single(output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
+    """Start an all-gather, by the name that this version of torch has for it."""
+    start: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return cast(dist.Work, start(output, input, group=group, async_op=True))
+
+
+def reduce_scatter_single(output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup) -> dist.Work:
+    """Start a reduce-scatter, by the name that this version of torch has for it."""
+    start: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return cast(dist.Work, start(output, input, group=group, async_op=True))

@@ -17,3 +17,8 @@ def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
 def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
     """An optimizer's hooks for `event`: `state_dict` or `load_state_dict`, then `_pre` or `_post`."""
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def is_hook_table(name: str) -> bool:
+    """Whether an optimizer's attribute of this name holds its hooks."""
+    return name.endswith("_hooks")

@@ -23,6 +23,11 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
     return is_whole and torch._C._storage_Use_Count(storage._cdata) == 2  # The second user is `storage`.
 
 
+def is_held_elsewhere(holder: list[Any], index: int) -> bool:
+    """Whether anything but `holder` refers to its item."""
+    return sys.getrefcount(holder[index]) > 2  # The second reference is the argument.
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """A number that grows with each write to `tensor`."""
     return 0 if tensor.is_inference() else tensor._version

@@ -29,10 +29,10 @@ class Squares:
     `Sums.add` adds parameter i to row `row_of[i]`: to none if that is negative, to row 0 if `row_of` is unset.
     """
 
-    def __init__(self, rows: int, device: torch.device) -> None:
+    def __init__(self, rows: int, device: torch.device, row_of: Int64s | None = None) -> None:
         self.device = exact_device(device)
         self.words = torch.zeros(rows, WORDS, dtype=torch.int64, device=self.device)
-        self.row_of: Int64s | None = None
+        self.row_of = row_of
 
     def clear(self) -> None:
         """Set every row to zero."""
@@ -60,7 +60,7 @@ def add_totals(a: Total, b: Total) -> Total:
     return a if isinstance(a, float) else b
 
 
-def root(total: Total) -> float:
+def sqrt_total(total: Total) -> float:
     """The square root of a total, which may itself be too large for a float."""
     if isinstance(total, float):
         return total

@@ -54,6 +54,12 @@ class TensorTable:
         self.tensors: list[torch.Tensor | None] = [None] * size
         self.slots = bytearray(size * _SLOT_BYTES)
 
+    def __getitem__(self, index: int) -> torch.Tensor:
+        """The tensor in a slot that must not be empty."""
+        if (tensor := self.tensors[index]) is None:
+            raise LookupError(f"Slot {index} is empty.")
+        return tensor
+
     def put(self, index: int, tensor: torch.Tensor, origin: int = 0) -> None:
         """Fill a slot. A parameter is kept as a detached alias, so that its memory outlives a change of `.data`."""
         address, code, numel = raw_view(tensor, self.device)

@@ -1,18 +1,19 @@
 """Collectives on tensors of any size, in messages that never exceed a limit."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from zerorng._compat.distributed import all_gather_single
 from zerorng._compat.tensors import local_tensor
+from zerorng._plan.chunks import segment_numel
 from zerorng.comm._bytes import as_bytes
-from zerorng.comm._channel import Channel, open_channel
-from zerorng.comm._groups import all_gather_single, finish, private_group
-from zerorng.comm._limits import lane_numel, parse_chunk_bytes, parse_timeout
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.registry import open_channel
+from zerorng.comm._groups import finish, private_group
+from zerorng.comm._limits import parse_chunk_bytes, parse_timeout
 
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -24,13 +25,13 @@ _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
 
 
 class Collectives:
-    """The chunking itself, for callers that have checked that all ranks give the same shapes."""
+    """Chunked collectives on tensors, for callers that have checked that all ranks give the same shapes."""
 
-    def __init__(self, channel: Channel, chunk_bytes: int, timeout_s: float | None = None) -> None:
-        self._channel, self._chunk_bytes, self._timeout_s = channel, chunk_bytes, timeout_s or channel.timeout_s
+    def __init__(self, channel: Channel, chunk_bytes: int) -> None:
+        self._channel, self._chunk_bytes = channel, chunk_bytes
 
     def broadcast(self, tensors: Iterable[torch.Tensor], source: int) -> None:
-        """Copy `tensors` from the rank at position `source`. They go as bytes, so any dtype works."""
+        """Copy `tensors` from the group rank `source`. They go as bytes, so any dtype works."""
         if self._channel.size == 1:
             return
         for batch in self._batches(local_tensor(tensor).detach() for tensor in tensors):
@@ -40,11 +41,11 @@ class Collectives:
                 work = dist.broadcast(part, group_src=source, group=self._group(part), async_op=True)
                 self._finish(work, part, "a broadcast")
             for tensor, flat, received in zip(batch, flats, data.split([len(flat) for flat in flats]), strict=True):
-                if self._channel.position != source and received.data_ptr() != tensor.data_ptr():
+                if self._channel.group_rank != source and received.data_ptr() != tensor.data_ptr():
                     tensor.copy_(flat.copy_(received).view(tensor.dtype).view(tensor.shape))
 
     def reduce_scatter(self, output: torch.Tensor, rows: torch.Tensor, op: str) -> None:
-        """Combine every rank's `rows[position]` into `output`, in rank order; `rows` is [W, n] and `output` [n]."""
+        """Combine every rank's `rows[group_rank]` into `output`, in rank order; `rows` is [W, n] and `output` [n]."""
         for part in self._parts(rows):
             output[part] = _combine(self._all_to_all(rows[:, part]), op)
 
@@ -54,19 +55,18 @@ class Collectives:
             rows[:, part] = self._all_gather(own[part])
 
     def all_reduce(self, flat: torch.Tensor, op: str) -> None:
-        """Combine `flat` in place, in rank order, so that the bits depend neither on the limit nor on position."""
+        """Combine `flat` in place, in rank order, so that the bits don't depend on the limit."""
         size = self._channel.size
         if not flat.numel():
             return
-        for part in flat.split(size * lane_numel(self._chunk_bytes, size, flat.dtype)):
+        for part in flat.split(size * segment_numel(self._chunk_bytes, size, flat.dtype)):
             rows = torch.cat([part, part.new_zeros(-len(part) % size)]).view(size, -1)
             part.copy_(self._all_gather(_combine(self._all_to_all(rows), op)).view(-1)[: len(part)])
 
     def _all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
         if self._channel.size == 1:
             return rows
-        received = rows.new_empty(rows.shape)
-        sent = as_bytes(rows)
+        received, sent = rows.new_empty(rows.shape), as_bytes(rows)
         work = dist.all_to_all_single(as_bytes(received), sent, group=self._group(rows), async_op=True)
         self._finish(work, rows, "a reduce-scatter")
         return received
@@ -80,7 +80,7 @@ class Collectives:
         return rows
 
     def _parts(self, rows: torch.Tensor) -> Iterator[slice]:
-        step = lane_numel(self._chunk_bytes, self._channel.size, rows.dtype)
+        step = segment_numel(self._chunk_bytes, self._channel.size, rows.dtype)
         return (slice(start, start + step) for start in range(0, rows.shape[1], step))
 
     def _batches(self, tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
@@ -97,11 +97,11 @@ class Collectives:
             yield batch
 
     def _group(self, tensor: torch.Tensor) -> dist.ProcessGroup:
-        return private_group(self._channel, tensor.device, self._timeout_s)
+        return private_group(self._channel, tensor.device)
 
     def _finish(self, work: dist.Work, tensor: torch.Tensor, what: str) -> None:
-        with self._channel.all_or_fail(what):
-            finish(work, tensor.device, self._channel, what, self._timeout_s)
+        with self._channel.abort_on_error(what):
+            finish(work, tensor.device, self._channel, what)
 
 
 def _combine(rows: torch.Tensor, op: str) -> torch.Tensor:
@@ -120,18 +120,14 @@ class BoundedCommunicator:
     """
 
     def __init__(
-        self,
-        group: dist.ProcessGroup | None,
-        max_chunk_bytes: int | str,
-        *,
-        timeout: float | timedelta | None = None,
+        self, group: dist.ProcessGroup | None, max_chunk_bytes: int | str, *, timeout: float | timedelta | None = None
     ) -> None:
         started = dist.is_initialized()
         self.inner = group if group is not None or not started else dist.group.WORLD
         self.max_chunk_bytes = parse_chunk_bytes(max_chunk_bytes)
         self._ranks = tuple(dist.get_process_group_ranks(self.inner)) if started else (0,)
         self._timeout_s = parse_timeout(timeout)
-        lane_numel(self.max_chunk_bytes, len(self._ranks), torch.uint8)
+        segment_numel(self.max_chunk_bytes, len(self._ranks), torch.uint8)
 
     def broadcast(self, tensor: torch.Tensor, src: int = 0) -> None:
         """Copy `tensor`, in place, from the rank whose number within the group is `src`."""
@@ -164,7 +160,7 @@ class BoundedCommunicator:
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, of any length. It is for metadata: the limit does not apply."""
-        gathered = self._channel().all_gather(bytes(data).hex(), "all_gather_bytes()", self._timeout_s)
+        gathered = self._channel().reduce(bytes(data).hex(), list, "all_gather_bytes()")
         return [bytes.fromhex(text) for text in gathered]
 
     def _channel(self) -> Channel:
@@ -181,13 +177,9 @@ class BoundedCommunicator:
     def _checked(self, call: str, tensor: torch.Tensor, problem: str | None, **arguments: object) -> Collectives:
         facts = {"max_chunk_bytes": self.max_chunk_bytes, "numel": tensor.numel(), "dtype": str(tensor.dtype)}
         channel = self._channel()
-        channel.require_equal(
-            {"error": problem} if problem else facts | arguments,
-            f"{call}()",
-            "Give the same on every rank.",
-            self._timeout_s,
-        )
-        return Collectives(channel, self.max_chunk_bytes, self._timeout_s)
+        facts = {"error": problem} if problem else facts | arguments
+        channel.require_equal(facts, f"{call}()", "Give the same on every rank.")
+        return Collectives(channel, self.max_chunk_bytes)
 
 
 def _read_op(op: object, tensor: torch.Tensor) -> tuple[str, str | None]:

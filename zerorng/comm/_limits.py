@@ -1,7 +1,5 @@
 """Reading and checking `max_chunk_bytes` and `timeout`."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import re
@@ -32,18 +30,6 @@ def parse_chunk_bytes(value: object) -> int:
             "(units: B, kB, MB, GB, KiB, MiB, GiB)."
         )
     return count
-
-
-def lane_numel(chunk_bytes: int, ranks: int, dtype: torch.dtype) -> int:
-    """How many elements for each rank fit in one chunk."""
-    needed = ranks * dtype.itemsize
-    if chunk_bytes < needed:
-        who = f"{ranks} ranks need" if ranks > 1 else "1 rank needs"
-        raise ValueError(
-            f"max_chunk_bytes={chunk_bytes} is too small: {who} at least {needed} bytes "
-            f"for one {str(dtype).removeprefix('torch.')} each."
-        )
-    return chunk_bytes // needed
 
 
 def parse_timeout(value: object) -> float | None:

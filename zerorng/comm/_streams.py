@@ -1,7 +1,5 @@
 """A second stream on an accelerator, so that exchanges overlap with backward. On the CPU it does nothing."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -9,8 +7,9 @@ import torch
 
 
 class SideStream:
-    """Work queued inside `with` runs after all that `follow` has seen, and before all that comes after `rejoin`.
+    """A stream beside the program's own, and the waits between the two.
 
+    Work queued inside `with` runs after all that `wait_for_current` has seen, and before all that comes after `rejoin`.
     A stream that has lent it a tensor waits at the end of every `with`, so that the tensor can be let go at once.
     `record_stream` would hold back only the allocator: autograd adds in place to a gradient that nobody else holds.
     """
@@ -20,7 +19,7 @@ class SideStream:
         self._stream = None if device.type == "cpu" else torch.Stream(device)
         self._lenders: set[torch.Stream] = set()
 
-    def follow(self, tensor: torch.Tensor | None = None) -> None:
+    def wait_for_current(self, tensor: torch.Tensor | None = None) -> None:
         """Wait for the current stream's work so far, and borrow `tensor` from it."""
         if self._stream is not None:
             current = torch.accelerator.current_stream(self._device)
@@ -51,6 +50,6 @@ class SideStream:
 
 
 @functools.cache
-def exchange_stream(device: torch.device) -> SideStream:
+def side_stream(device: torch.device) -> SideStream:
     """The one stream on which all optimizers' gradients are packed, sent and added."""
     return SideStream(device)

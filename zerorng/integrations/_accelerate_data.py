@@ -15,7 +15,7 @@ from zerorng.rng import _hooks as rng_hooks
 
 
 class _CommonOrderShard(BatchSamplerShard):
-    """Deals out an order that is the same on all ranks, whichever generator the sampler uses."""
+    """A rank's share of an order of batches that is the same on all ranks, whichever generator the sampler uses."""
 
     loader_number: int
     order_epoch = 0

@@ -14,6 +14,8 @@ from typing import Any, cast
 import torch
 from torch.optim import Optimizer
 
+from zerorng._compat.optimizers import is_hook_table
+from zerorng.optim import _access
 from zerorng.optim._options import Options
 from zerorng.optim._sharded import ShardedOptimizer
 
@@ -43,14 +45,14 @@ def shard_in_place(optimizer: Optimizer, options: Mapping[str, Any]) -> ShardedO
     sharded.defaults.update(before["defaults"])
     if state is not None:
         sharded.load_state_dict(state)
-    vars(sharded).update({name: hooks for name, hooks in before.items() if name.endswith("_hooks")})
+    vars(sharded).update({name: hooks for name, hooks in before.items() if is_hook_table(name)})
     if "step" in before:
         _let_schedulers_watch(sharded)
     return sharded
 
 
 def _require_options(optimizer: ShardedOptimizer, options: dict[str, Any]) -> None:
-    own = dataclasses.asdict(optimizer._core.options) | {"seed": None}
+    own = dataclasses.asdict(_access.config(optimizer).options) | {"seed": None}
     wanted = dataclasses.asdict(Options.parse(own | options))
     if differing := [name for name in own if own[name] != wanted[name]]:
         raise ValueError(
@@ -72,11 +74,11 @@ def _constructor_arguments(optimizer: Optimizer) -> dict[str, Any]:
             "Use an optimizer without those methods, such as AdamW."
         )
     try:
-        twin = kind([torch.zeros(2, 2, requires_grad=True)], **arguments)
+        rebuilt = kind([torch.zeros(2, 2, requires_grad=True)], **arguments)
     except (TypeError, ValueError) as error:
         problem = f"building it from its defaults raises {error!r}"
     else:
-        mine, its = _settings(optimizer), _settings(twin)
+        mine, its = _settings(optimizer), _settings(rebuilt)
         if not (lost := [name for name in its if mine.get(name) != its[name]]):
             return arguments
         problem = f"{', '.join(lost)} can't be read from its defaults"

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from zerorng import _layout, rng
-from zerorng._sharding.exchange import live_exchanges
+from zerorng._compat.modules import ignored_by_ddp
 from zerorng._startup import broadcast_module
+from zerorng.optim import _access
 from zerorng.optim._sharded import ShardedOptimizer
 
 _SHARED_OPTIONS = ("max_chunk_bytes", "transport", "timeout")
@@ -19,7 +20,10 @@ _by_model: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictiona
 
 
 class Replica:
-    """Keeps one model equal to the first rank's. Its methods are collective, except `release`."""
+    """One rank's copy of a model, which it keeps equal to the first rank's.
+
+    Its methods are collective, except `release`.
+    """
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any], sync_buffers: bool) -> None:
         if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
@@ -34,13 +38,13 @@ class Replica:
         self._hooks: list[Any] = []
         self._has_started = False
 
-    def follow(self, optimizers: Iterable[ShardedOptimizer]) -> None:
+    def attach(self, optimizers: Iterable[ShardedOptimizer]) -> None:
         """Do what these optimizers leave undone. Call it again when there are more."""
         if _layout.world()[1] == 1:
             return
         self._keep_loose_gradients()
         if not self._has_started:
-            held = _held_parameters()
+            held = _access.held_parameters()
             frozen = [(name, param) for name, param in self.model.named_parameters() if id(param) not in held]
             self._broadcast([*frozen, *(self.model.named_buffers() if self.sync_buffers else ())])
             self._has_started = True
@@ -62,7 +66,7 @@ class Replica:
             self._hooks.pop().remove()
         self._group_counts.clear()
         while self._keepers:
-            retire(self._keepers.pop(), reason)
+            _access.detach(self._keepers.pop(), reason)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if self._group_counts[optimizer] != len(optimizer.param_groups):
@@ -78,14 +82,14 @@ class Replica:
         Their gradients are then averaged, so that a norm over the whole model is DDP's, and an optimizer that we
         never saw raises where it would have trained each replica on its own batches.
         """
-        held = _held_parameters()
+        held = _access.held_parameters()
         loose = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad and id(p) not in held]
         if loose:
             with rng.seeded(0):  # The real optimizer may be yet to come: leave the generators as they are.
                 self._keepers.append(ShardedOptimizer(loose, torch.optim.SGD, lr=0.0, **self._options))
 
     def _broadcast(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
+        ignored = ignored_by_ddp(self.model)
         chosen = nn.Module()
         for name, tensor in tensors:
             if name not in ignored:
@@ -93,14 +97,3 @@ class Replica:
                 chosen.register_buffer("/" + name.replace(".", "/"), tensor.data)
         if next(chosen.buffers(), None) is not None:
             broadcast_module(chosen, max_chunk_bytes=self._options.get("max_chunk_bytes"))
-
-
-def retire(optimizer: ShardedOptimizer, reason: str) -> None:
-    """Take the optimizer's hooks off its parameters, without waiting for other ranks. It can still be saved."""
-    if not optimizer._core.is_closed:
-        optimizer._core.store.retire(reason)
-
-
-def _held_parameters() -> set[int]:
-    stores = [store for exchange in live_exchanges() for store in list(exchange.stores.values())]
-    return {id(member.param) for store in stores for member in store.members}

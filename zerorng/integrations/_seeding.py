@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from zerorng import _layout, rng
-from zerorng.comm._channel import world_channel
+from zerorng._engine.registry import gather_from_world
 from zerorng.rng import _hooks as rng_hooks
 from zerorng.rng._tracker import tracker
 
@@ -31,7 +31,7 @@ def start_streams(seed: int | None) -> int:
     in_force = tracker.run.seed if tracker.run is not None and tracker.tokens.named() is not None else None
     if seed is None:
         seed = torch.initial_seed() if in_force is None else in_force
-    views = world_channel().all_gather([seed, in_force], "seeding the framework's ranks")
+    views = gather_from_world([seed, in_force], "seeding the framework's ranks")
     chosen: int = views[0][0]
     if any(running != chosen for _, running in views):
         added = dict(tracker.streams)

@@ -40,7 +40,7 @@ _RIVALS = {
 
 
 class Accelerator(accelerate.Accelerator):
-    """Takes `accelerate.Accelerator`'s arguments. `prepare` shards the optimizers, and wraps no model in DDP.
+    """An `accelerate.Accelerator`, with its arguments, whose `prepare` shards the optimizers and uses no DDP.
 
     Args:
         zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`.
@@ -171,7 +171,7 @@ class Accelerator(accelerate.Accelerator):
             return
         optimizers = [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]
         for replica in self._replicas:
-            replica.follow(optimizers)
+            replica.attach(optimizers)
 
 
 def _unwrap(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -9,8 +9,9 @@ from zerorng import rng
 from zerorng.integrations._convert import shard_in_place
 from zerorng.integrations._extras import importing
 from zerorng.integrations._options import check_options
-from zerorng.integrations._replica import Replica, retire
+from zerorng.integrations._replica import Replica
 from zerorng.integrations._seeding import in_common_order, start_streams, start_training
+from zerorng.optim import _access
 from zerorng.optim._sharded import ShardedOptimizer
 
 with importing("lightning", "lightning"):
@@ -31,7 +32,7 @@ _OF_DDP_TUNING = ("find_unused_parameters", "gradient_as_bucket_view", "static_g
 
 
 class Strategy(DDPStrategy):
-    """For `Trainer(strategy=Strategy())`. It shards the optimizers that `configure_optimizers` returns.
+    """A Lightning strategy that shards what `configure_optimizers` returns. Use `Trainer(strategy=Strategy())`.
 
     Other keywords are `DDPStrategy`'s, such as `timeout` and `start_method`.
 
@@ -72,7 +73,7 @@ class Strategy(DDPStrategy):
         self.optimizers = self.optimizers  # Lightning's proxies derive from each optimizer's class: make them afresh.
         start_training()
         if self._replica is not None:
-            self._replica.follow(self._sharded_optimizers())
+            self._replica.attach(self._sharded_optimizers())
 
     def process_dataloader(self, dataloader: object) -> object:
         """Have a sampler that Lightning deals out give all ranks one order."""
@@ -106,7 +107,7 @@ class Strategy(DDPStrategy):
             self._replica.release(_ENDED)
             self._replica = None
             for optimizer in self._sharded_optimizers():
-                retire(optimizer, _ENDED)
+                _access.detach(optimizer, _ENDED)
         super().teardown()
 
     def _sharded_optimizers(self) -> list[ShardedOptimizer]:
@@ -114,6 +115,8 @@ class Strategy(DDPStrategy):
 
 
 class _CommonOrderSampler(DistributedSamplerWrapper):
+    """A distributed sampler whose wrapped sampler gives the same order on all ranks."""
+
     def __iter__(self) -> Iterator[Any]:
         start = super().__iter__  # This runs the whole of the wrapped sampler.
         return next(in_common_order(lambda: [start()], self.epoch))
@@ -121,7 +124,7 @@ class _CommonOrderSampler(DistributedSamplerWrapper):
 
 def _admit_assigned_groups(optimizer: ShardedOptimizer) -> None:
     """On a resume, Lightning's fine-tuning callbacks assign to `param_groups` the groups that they had added."""
-    held = {id(member.param) for member in optimizer._core.members}
+    held = {id(param.tensor) for param in _access.params(optimizer)}
     groups = optimizer.param_groups
     first = next((i for i, group in enumerate(groups) if any(id(p) not in held for p in group["params"])), len(groups))
     optimizer.param_groups = groups[:first]

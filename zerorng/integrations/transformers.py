@@ -25,7 +25,7 @@ _OPTIMS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "r
 
 
 class Trainer(transformers.Trainer):
-    """Takes `transformers.Trainer`'s arguments. For another trainer, write `class Mine(Trainer, Other): pass`.
+    """A `transformers.Trainer` with a sharded optimizer. For another trainer, write `class Mine(Trainer, Other): pass`.
 
     Args:
         zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes`.
@@ -95,4 +95,4 @@ class Trainer(transformers.Trainer):
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """Takes `transformers.Seq2SeqTrainer`'s arguments, and `zerorng_options`."""
+    """A `transformers.Seq2SeqTrainer` with a sharded optimizer. It also takes `zerorng_options`."""

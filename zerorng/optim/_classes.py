@@ -1,15 +1,13 @@
 """How an optimizer class may be sharded: known for torch's, and found out by a probe for any other."""
 
-from __future__ import annotations
-
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from zerorng._compat.optimizers import step_without_hooks
 from zerorng.optim._options import ELEMENTS, TENSORS
+from zerorng.optim._state_format import StateFormat
 
 _optim = torch.optim
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
@@ -24,17 +22,8 @@ REFUSED = {
 }
 
 
-@dataclass(frozen=True)
-class Sharding:
-    """`scalars` names the state that is one value for a whole parameter, and not one an element."""
-
-    partition: str
-    scalars: frozenset[str]
-    steps_are_tensors: bool = False  # Old versions of torch saved them as numbers.
-
-
-def sharding_of(optimizer_class: Any, partition: str | None, defaults: dict[str, Any]) -> Sharding:
-    """Check that the class can run with this partition."""
+def state_format_of(optimizer_class: Any, partition: str | None, defaults: dict[str, Any]) -> StateFormat:
+    """The format of the class's state. It raises if the class can't run with this partition."""
     if not isinstance(optimizer_class, type) or not issubclass(optimizer_class, _optim.Optimizer):
         raise TypeError(
             f"optimizer_class={optimizer_class!r} must be a class such as torch.optim.AdamW, not an instance."
@@ -49,14 +38,14 @@ def sharding_of(optimizer_class: Any, partition: str | None, defaults: dict[str,
     if known == TENSORS and partition == ELEMENTS:
         raise ValueError(f'{name} is not elementwise, so partition="elements" would give wrong updates. Leave it out.')
     if known is not None:
-        return Sharding(partition or known, _KNOWN_SCALARS, steps_are_tensors=True)
+        return StateFormat((partition or known) == TENSORS, _KNOWN_SCALARS, steps_are_tensors=True)
     if partition is None:
         raise ValueError(
             f'zerorng does not know {name}. Pass partition="elements" if each element\'s update depends on that '
             'element alone, as in Adam, or partition="tensors" if it depends on the whole tensor, as in LAMB.'
         )
     with torch.random.fork_rng(devices=[]):
-        return Sharding(partition, _probe(optimizer_class, partition, defaults))
+        return StateFormat(partition == TENSORS, _probe(optimizer_class, partition, defaults))
 
 
 def _probe(optimizer_class: type, partition: str, defaults: dict[str, Any]) -> frozenset[str]:
@@ -76,9 +65,7 @@ def _probe(optimizer_class: type, partition: str, defaults: dict[str, Any]) -> f
             for param, run in zip(params, runs, strict=True):
                 param.grad = run[step].clone()
             step_without_hooks(optimizer)
-        if any(not any(key is param for param in params) for key in optimizer.state) or before != _group_values(
-            optimizer
-        ):
+        if set(map(id, optimizer.state)) - set(map(id, params)) or before != _group_values(optimizer):
             raise ValueError(
                 f"{name} keeps state that belongs to no one parameter, in its groups or under a key of its own, so "
                 "it can't be split over ranks or saved whole. Use an optimizer with all its state in state[p]."

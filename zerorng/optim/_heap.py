@@ -4,8 +4,6 @@ We free each gradient as soon as it is sent. glibc can't fit an aligned block in
 so now and then it grows the heap by a whole gradient, and the hole stays resident for the rest of the run.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import mmap
@@ -18,7 +16,7 @@ _LEAST_GROWTH_SHARE = 1 / 128
 
 
 class HeapWatch:
-    """Trims after the first step, and whenever memory has outgrown the level that it settled at after the last trim.
+    """A watch that trims after the first step, and whenever memory has outgrown the level that it last settled at.
 
     The next step pays to map its pages again, so trimming at every step would cost more than the update does.
     """

@@ -1,7 +1,5 @@
 """Training on when data ends early on some ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 from collections.abc import Iterator
@@ -9,14 +7,19 @@ from typing import Any
 
 import torch
 
-from zerorng._sharding.exchange import Exchange, live_exchanges
+from zerorng._engine.engine import Engine
+from zerorng._engine.registry import live_engines
+from zerorng._grads.lifecycle import Status
+from zerorng._protocol.requests import Barrier, Joined, Step
+from zerorng.optim import _param_groups, _step
+from zerorng.optim._runtime import runtimes
 
 
 @contextlib.contextmanager
 def join(*stateful: Any) -> Iterator[None]:
     """A block that ranks may finish after different numbers of steps.
 
-    A rank that is done adds no gradient, but goes on updating its slices until all are. The divisor stays the number
+    A rank that is done adds no gradient, but goes on updating its shards until all are. The divisor stays the number
     of replicas, as in torch's `Join`. Then `stateful` objects, such as schedulers and a GradScaler, take the state that
     they have on the rank that finished last.
     """
@@ -24,33 +27,41 @@ def join(*stateful: Any) -> Iterator[None]:
     for item in objects:
         if isinstance(item, torch.nn.Module) or not hasattr(item, "load_state_dict"):
             raise TypeError(f"join() takes schedulers and scalers, not a {type(item).__name__}. Leave it out.")
-    for exchange in _shared_exchanges():
-        exchange.meet("the start of zerorng.join()")  # Sends what was left unsent, so that a clear reaches it.
+    for engine in _shared_engines():
+        engine.barrier(Barrier("the start of zerorng.join()"))  # Sends what is pending, so that a clear reaches it.
     yield
-    for exchange in _shared_exchanges():
-        stores = dict(exchange.stores)
-        is_last = exchange.follow()
-        offer = None
-        if is_last:
-            buffer = io.BytesIO()
-            torch.save([item.state_dict() for item in objects], buffer)
-            offer = [buffer.getvalue().hex(), {key: store.follower.hyperparameters() for key, store in stores.items()}]
-        states, values = exchange.channel.reduce(
-            offer, lambda offers: next(filter(None, offers)), "the end of zerorng.join()", exchange.timeout_s
-        )
-        if not is_last:
-            for item, state in zip(
-                objects, torch.load(io.BytesIO(bytes.fromhex(states)), weights_only=True), strict=True
-            ):
-                item.load_state_dict(state)
-            for key in stores.keys() & values.keys():
-                stores[key].follower.adopt(values[key])
+    for engine in _shared_engines():
+        _finish(engine, objects)
 
 
-def _shared_exchanges() -> list[Exchange]:
-    exchanges = [exchange for exchange in live_exchanges() if exchange.channel.size > 1]
-    if len(exchanges) > 1:
+def _finish(engine: Engine, objects: list[Any]) -> None:
+    """Step along with the ranks that still have data. Its scheduler has stopped, so this one takes their values."""
+    attached = [(each.parts(), each) for each in runtimes if each.lifecycle.status is Status.ACTIVE]
+    by_id = {parts.grads.optimizer_id: runtime for parts, runtime in attached if parts.engine is engine}
+    is_last = True
+    offer: list[Any] | None = None
+    for request in engine.shadow():
+        is_last = False
+        if isinstance(request, Step):
+            runtime, values = by_id[request.facts["optimizer"]], request.facts["hyperparameters"]
+            _param_groups.adopt(runtime.param_groups, values)
+            _step.take_agreed_step(runtime, values)
+    if is_last:
+        buffer = io.BytesIO()
+        torch.save([item.state_dict() for item in objects], buffer)
+        offer = [buffer.getvalue().hex(), {key: runtime.hyperparameters() for key, runtime in by_id.items()}]
+    if (last := engine.channel.first(offer, Joined.call)) and not is_last:
+        states = torch.load(io.BytesIO(bytes.fromhex(last[0])), weights_only=True)
+        for item, state in zip(objects, states, strict=True):
+            item.load_state_dict(state)
+        for key in by_id.keys() & last[1].keys():
+            _param_groups.adopt(by_id[key].param_groups, last[1][key])
+
+
+def _shared_engines() -> list[Engine]:
+    engines = [engine for engine in live_engines() if engine.channel.size > 1]
+    if len(engines) > 1:
         raise RuntimeError(
             "join() needs all optimizers on one process group. Give every rank the same number of steps."
         )
-    return exchanges
+    return engines

@@ -1,7 +1,5 @@
 """A sharded class for each of torch's optimizers."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any, ClassVar
 
@@ -12,7 +10,13 @@ from zerorng.optim._sharded import ShardedOptimizer
 
 
 class _Named(ShardedOptimizer):
+    """The base of the classes below."""
+
     _torch_class: ClassVar[type[torch.optim.Optimizer]]
+
+    def __init_subclass__(cls, torch_class: type[torch.optim.Optimizer] | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        cls._torch_class = torch_class or cls._torch_class  # A program's own subclass names none.
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         """Takes the arguments of torch's class of the same name, and the keywords of `ShardedOptimizer`."""
@@ -20,79 +24,53 @@ class _Named(ShardedOptimizer):
         super().__init__(optimizer_class=self._torch_class, **positional, **kwargs)
 
 
-class SGD(_Named):
+class SGD(_Named, torch_class=torch.optim.SGD):
     """`torch.optim.SGD`, sharded."""
 
-    _torch_class = torch.optim.SGD
 
-
-class Adam(_Named):
+class Adam(_Named, torch_class=torch.optim.Adam):
     """`torch.optim.Adam`, sharded."""
 
-    _torch_class = torch.optim.Adam
 
-
-class AdamW(_Named):
+class AdamW(_Named, torch_class=torch.optim.AdamW):
     """`torch.optim.AdamW`, sharded."""
 
-    _torch_class = torch.optim.AdamW
 
-
-class Adamax(_Named):
+class Adamax(_Named, torch_class=torch.optim.Adamax):
     """`torch.optim.Adamax`, sharded."""
 
-    _torch_class = torch.optim.Adamax
 
-
-class NAdam(_Named):
+class NAdam(_Named, torch_class=torch.optim.NAdam):
     """`torch.optim.NAdam`, sharded."""
 
-    _torch_class = torch.optim.NAdam
 
-
-class RAdam(_Named):
+class RAdam(_Named, torch_class=torch.optim.RAdam):
     """`torch.optim.RAdam`, sharded."""
 
-    _torch_class = torch.optim.RAdam
 
-
-class Adagrad(_Named):
+class Adagrad(_Named, torch_class=torch.optim.Adagrad):
     """`torch.optim.Adagrad`, sharded."""
 
-    _torch_class = torch.optim.Adagrad
 
-
-class Adadelta(_Named):
+class Adadelta(_Named, torch_class=torch.optim.Adadelta):
     """`torch.optim.Adadelta`, sharded."""
 
-    _torch_class = torch.optim.Adadelta
 
-
-class RMSprop(_Named):
+class RMSprop(_Named, torch_class=torch.optim.RMSprop):
     """`torch.optim.RMSprop`, sharded."""
 
-    _torch_class = torch.optim.RMSprop
 
-
-class Rprop(_Named):
+class Rprop(_Named, torch_class=torch.optim.Rprop):
     """`torch.optim.Rprop`, sharded."""
 
-    _torch_class = torch.optim.Rprop
 
-
-class ASGD(_Named):
+class ASGD(_Named, torch_class=torch.optim.ASGD):
     """`torch.optim.ASGD`, sharded."""
 
-    _torch_class = torch.optim.ASGD
 
-
-class Adafactor(_Named):
+class Adafactor(_Named, torch_class=torch.optim.Adafactor):
     """`torch.optim.Adafactor`, sharded."""
 
-    _torch_class = torch.optim.Adafactor
 
-
-class Muon(_Named):
+class Muon(_Named, torch_class=torch.optim.Muon):
     """`torch.optim.Muon`, sharded."""
-
-    _torch_class = torch.optim.Muon

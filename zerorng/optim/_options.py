@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from zerorng.comm._choice import TRANSPORTS
 from zerorng.comm._limits import parse_chunk_bytes, parse_timeout
+from zerorng.comm._transports.choice import TRANSPORTS
 from zerorng.rng import _hooks as rng_hooks
 
 ELEMENTS, TENSORS = PARTITIONS = ("elements", "tensors")
@@ -16,7 +15,7 @@ ELEMENTS, TENSORS = PARTITIONS = ("elements", "tensors")
 
 @dataclass(frozen=True)
 class Options:
-    """What every rank must agree on. docs/options.md explains each."""
+    """zerorng's own keywords, which every rank must agree on. docs/options.md explains each."""
 
     max_chunk_bytes: int | None
     max_grad_norm: float | None
@@ -51,22 +50,3 @@ def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
     return value
-
-
-def check_group(group: dict[str, Any], where: str, defaults: dict[str, Any]) -> None:
-    """Refuse hyperparameters that no optimizer can work with, and options that a group can't have."""
-    lr = group.get("lr")
-    # Schedules that end at zero may undershoot it by a rounding error.
-    if (isinstance(lr, numbers.Real) or hasattr(lr, "item")) and not -1e-12 <= float(lr) < math.inf:  # type: ignore[arg-type]
-        raise ValueError(f"lr={lr} in {where} is not a learning rate. Give a finite number, 0 or above.")
-    for name in ("differentiable", "capturable"):
-        if group.get(name):
-            raise ValueError(
-                f"{name}=True in {where} can't work: a sharded step exchanges data with other processes, which "
-                "neither autograd nor a CUDA graph can record. Leave it out."
-            )
-    for name in ("max_grad_norm", "max_chunk_bytes"):
-        if name in group and name not in defaults:
-            raise ValueError(
-                f"{name}={group[name]!r} in {where} would have no effect. Give it to the optimizer itself."
-            )

@@ -5,8 +5,6 @@ peak, so that no step is wasted at rate 0 and step W is the first at the peak. P
 at its floor. Every attribute is a plain number or string, so the state loads with `weights_only=True`.
 """
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable
@@ -57,7 +55,7 @@ class _Warmup(LRScheduler):
 
 
 class _WarmupDecay(_Warmup):
-    """Warm up, hold the peak, and decay over the last `decay_steps`: all that the warm-up leaves, if None."""
+    """A warm-up, the peak, and a decay over the last `decay_steps`: all that the warm-up leaves, if None."""
 
     def __init__(
         self,
@@ -98,14 +96,14 @@ class _WarmupDecay(_Warmup):
 
 
 class WarmupConstantLR(_Warmup):
-    """Rise linearly for `warmup_steps`, then stay at the peak."""
+    """A schedule that rises linearly for `warmup_steps`, then stays at the peak."""
 
     def __init__(self, optimizer: Optimizer, warmup_steps: int, *, last_epoch: int = -1) -> None:
         super().__init__(optimizer, warmup_steps, last_epoch)
 
 
 class WarmupCosineLR(_WarmupDecay):
-    """Rise linearly for `warmup_steps`, then fall along half a cosine to `min_ratio` of the peak at `total_steps`."""
+    """A linear rise for `warmup_steps`, then half a cosine down to `min_ratio` of the peak at `total_steps`."""
 
     def __init__(
         self, optimizer: Optimizer, warmup_steps: int, total_steps: int, *, min_ratio: float = 0.0, last_epoch: int = -1
@@ -114,7 +112,7 @@ class WarmupCosineLR(_WarmupDecay):
 
 
 class WarmupLinearLR(_WarmupDecay):
-    """Rise linearly for `warmup_steps`, then fall in a line to `min_ratio` of the peak at `total_steps`."""
+    """A linear rise for `warmup_steps`, then a straight line down to `min_ratio` of the peak at `total_steps`."""
 
     def __init__(
         self, optimizer: Optimizer, warmup_steps: int, total_steps: int, *, min_ratio: float = 0.0, last_epoch: int = -1
@@ -123,7 +121,7 @@ class WarmupLinearLR(_WarmupDecay):
 
 
 class WarmupStableDecayLR(_WarmupDecay):
-    """Rise for `warmup_steps`, hold the peak, then fall to `min_ratio` of it over the last `decay_steps`.
+    """A rise for `warmup_steps`, the peak, then a fall to `min_ratio` of it over the last `decay_steps`.
 
     `decay` is the shape of the fall: "linear", "cosine" or "sqrt" (one minus the square root).
     """

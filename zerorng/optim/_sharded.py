@@ -1,8 +1,7 @@
 """The optimizer as programs see it."""
 
-from __future__ import annotations
-
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -14,13 +13,15 @@ from torch.optim.optimizer import ParamsT
 
 from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.optimizers import state_dict_hooks
-from zerorng.optim import _state_dict, _step
-from zerorng.optim._core import Core
+from zerorng._grads.lifecycle import Status
+from zerorng._protocol.requests import Read
+from zerorng.optim import _build, _state_dict, _step
 from zerorng.optim._report import StepReport
+from zerorng.optim._runtime import Runtime
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
-    """Runs `optimizer_class` with its gradients and state spread over the replicas (ZeRO-2).
+    """An optimizer that runs `optimizer_class` with its gradients and state spread over the replicas (ZeRO-2).
 
     Every rank builds one on its own copy of the model, with no DDP. Keywords other than the ones below go to
     `optimizer_class`.
@@ -37,7 +38,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
     """
 
-    _core: Core
+    _runtime: Runtime
 
     def __init__(
         self,
@@ -55,17 +56,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         check_every: int | None = None,
         **defaults: Any,
     ) -> None:
-        options = {
-            "max_chunk_bytes": max_chunk_bytes,
-            "max_grad_norm": max_grad_norm,
-            "seed": seed,
-            "process_group": process_group,
-            "nonfinite": nonfinite,
-            "partition": partition,
-            "transport": transport,
-            "timeout": timeout,
-            "check_every": check_every,
-        }
+        options = dict(locals())  # The signature is the one list of them. The build reads those that it knows.
         # A bare Optimizer puts the groups in torch's normal form, and lends this one its tables of hooks.
         bare = torch.optim.Optimizer.__new__(torch.optim.Optimizer)
 
@@ -73,46 +64,45 @@ class ShardedOptimizer(torch.optim.Optimizer):
             torch.optim.Optimizer.__init__(bare, params, {})
             return bare.param_groups
 
-        self._core = Core(read_groups, optimizer_class, defaults, options, _step.Follower)
+        self._runtime = _build.build(read_groups, optimizer_class, defaults, options)
         self.__setstate__({key: value for key, value in vars(bare).items() if key not in ("state", "param_groups")})
-        self.defaults = dict(self._core.inner.defaults)
-        weakref.finalize(self, self._core.abandon).atexit = False
+        self.defaults = dict(self._runtime.parts().torch_updater.defaults)
+        weakref.finalize(self, self._runtime.finalize).atexit = False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """The real parameters and their hyperparameters, as in any optimizer."""
-        return self._core.groups
+        return self._runtime.param_groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._core.groups = groups
+        self._runtime.set_param_groups(groups)
 
     @property  # type: ignore[override]
     def state(self) -> dict[torch.Tensor, Any]:
         """This rank's slices of the state, by parameter. `state_dict()` has the whole."""
-        return self._core.slices.state
+        return self._runtime.state.entries
 
     @state.setter
     def state(self, state: dict[torch.Tensor, Any]) -> None:
         entries = dict(state)
-        self._core.slices.state.clear()
-        self._core.slices.state.update(entries)
+        self._runtime.state.entries.clear()
+        self._runtime.state.entries.update(entries)
 
     @property
     def last_step(self) -> StepReport | None:
         """What the last `step()` did; None before the first."""
-        return self._core.last_step
+        return self._runtime.history.last
 
     @property
     def max_chunk_bytes(self) -> int:
         """The limit in force."""
-        return self._core.chunk_bytes
+        return self._runtime.config.chunk_bytes
 
     @property
     def transport(self) -> str:
         """The transport in use: "shared_memory", "sockets", "process_group", or "none" with one replica."""
-        self._core.require_open()
-        return self._core.store.peers.transport.name
+        return self._runtime.parts(Status.DETACHED).comms.transport.name
 
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -121,7 +111,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        _step.step(self._core)
+        _step.step(self._runtime)
         return loss
 
     @outside_compiler
@@ -136,7 +126,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, and copy its weights from the first replica. Every rank must call it."""
-        self._core.add_group(lambda: super(ShardedOptimizer, self).add_param_group(param_group))
+        _build.add_group(self._runtime, lambda: super(ShardedOptimizer, self).add_param_group(param_group))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -145,13 +135,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         It saves traffic on slow links. It costs 4 bytes a parameter on every rank, and the rounding then depends
         on the number of replicas.
         """
-        self._core.require_training()
-        store = self._core.store
-        before, store.syncing = store.syncing, False
-        try:
+        with self._runtime.parts().grads.no_sync():
             yield
-        finally:
-            store.syncing = before
 
     @outside_compiler
     def full_grad(self, param: torch.Tensor) -> torch.Tensor | None:
@@ -159,11 +144,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone: the others answer at their next backward or step.
         """
-        self._core.require_training()
-        for index, member in enumerate(self._core.members):
-            if member.param is param:
-                gradient = self._core.store.read("values", index)
-                return None if gradient is None else member.as_param(gradient)
+        parts = self._runtime.parts()
+        for own in parts.grads.params:
+            if own.tensor is param:
+                gradient = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, own.index))
+                return None if gradient is None else own.as_param(gradient)
         raise ValueError(f"This optimizer does not hold that {type(param).__name__}. Pass one of its own parameters.")
 
     @outside_compiler
@@ -172,21 +157,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone, as for `full_grad`.
         """
-        self._core.require_training()
-        store = self._core.store
-        store.read("norms", float(norm_type))
+        parts = self._runtime.parts()
+        norms = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, norm_order=float(norm_type)))
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
-        return {
-            names[index] if names else index: store.reads.norm(index, float(norm_type))
-            for index, is_present in enumerate(store.gradients.present)
-            if is_present
-        }
+        present = itertools.compress(parts.grads.params, parts.grads.shards.present)
+        return {names[param.index] if names else param.index: norms.of(param) for param in present}
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state, on the CPU, which plain `torch.optim` loads. Any ranks may call it, or all."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        state_dict = _state_dict.gather(self._core)
+        state_dict = _state_dict.gather(self._runtime)
         for hook in state_dict_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict
@@ -196,17 +177,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        _state_dict.load(self._core, state_dict)
+        _state_dict.load(self._runtime, state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """For code written for ZeroRedundancyOptimizer. `state_dict()` needs no preparation, on any rank `to`."""
-        self._core.require_open()
+        self._runtime.lifecycle.require(Status.DETACHED)
 
     def close(self) -> None:
         """Release the hooks, the state, and the channels if no other optimizer uses them. Every rank must call it."""
-        self._core.close()
+        self._runtime.close()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

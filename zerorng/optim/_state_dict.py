@@ -1,6 +1,4 @@
-"""The whole state in torch's own format: putting it together from the ranks' slices, and cutting it up again."""
-
-from __future__ import annotations
+"""The whole state in torch's own format: putting it together from the ranks' shards, and cutting it up again."""
 
 import copy
 from typing import Any
@@ -9,78 +7,80 @@ import torch
 
 from zerorng._compat.callers import distributed_checkpoint_options
 from zerorng._compat.tensors import is_dtensor, local_tensor
-from zerorng._sharding.members import Member
-from zerorng.optim._core import Core
-from zerorng.optim._slices import MASTER, StateSlice, element_range
+from zerorng._grads.lifecycle import Status
+from zerorng._grads.params import ShardedParam
+from zerorng._protocol.requests import Barrier
+from zerorng.comm._control.differences import all_or_none
+from zerorng.optim._param_groups import Group, check_group, numbered
+from zerorng.optim._runtime import Runtime
+from zerorng.optim._state import StateShard
+from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.rng import _hooks as rng_hooks
 
 SEED, CLOCK = "rng_seed", "rng_clock"  # in the first group
+_LOAD = "optimizer.load_state_dict()"
 _CURE = "Load it into an optimizer of the same class, on the same model, with the same groups."
 
 
-def gather(core: Core) -> dict[str, Any]:
+def gather(runtime: Runtime) -> dict[str, Any]:
     """A copy of the whole state, on the CPU. Peers answer from a thread, so they need not make this call."""
-    core.require_open()
-    peers, members = core.store.peers, core.members
+    parts, own = runtime.parts(Status.DETACHED), runtime.state
+    data, request = parts.comms.data, (parts.grads.optimizer_id, own.version, parts.comms.chunk_bytes)
     states: dict[int, dict[str, Any]] = {}
-    for position in range(peers.data.size):
-        if position == peers.data.position:
-            parts = core.slices.export()
-        else:
-            parts = peers.data.fetch(position, core.key, core.slices.stamp, peers.chunk_bytes, peers.timeout_s)
-        for index, (member, part) in enumerate(zip(members, parts, strict=True)):
-            if part.whole or part.sliced:
-                _fill(states.setdefault(index, {}), member, part, position)
+    for peer in range(data.size):
+        shards = own.export() if peer == data.group_rank else parts.server.fetch(peer, *request, data.timeout_s)
+        for param, shard in zip(own.params, shards, strict=True):
+            if shard.whole or shard.sharded:
+                _fill(states.setdefault(param.index, {}), param, shard, peer)
     if distributed_checkpoint_options() is not None:
-        _add_blanks(core, states)
+        _add_blanks(runtime, states)
 
-    groups = core.describe_groups()
+    groups = numbered(runtime.param_groups)
     if (seed_and_clock := rng_hooks.seed_and_clock()) is not None:
         groups[0][SEED], groups[0][CLOCK] = seed_and_clock
     state = {}
     for index, values in sorted(states.items()):
-        member = members[index]
+        param = own.params[index]
         state[index] = {
-            key: member.as_param(value).cpu() if core.slices.is_sliced(key, value) else value
+            key: param.as_param(value).cpu() if own.format.is_sharded(key, value) else value
             for key, value in values.items()
         }
     return {"state": state, "param_groups": groups}
 
 
-def _fill(values: dict[str, Any], member: Member, part: StateSlice, position: int) -> None:
-    for key, value in part.whole.items():
+def _fill(values: dict[str, Any], param: ShardedParam, shard: StateShard, group_rank: int) -> None:
+    for key, value in shard.whole.items():
         if key not in values:
             values[key] = (
                 value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
             )
-    start, stop = element_range(member, position)
-    for key, tensor in part.sliced.items():
+    start, stop = param.element_range(group_rank)
+    for key, tensor in shard.sharded.items():
         if key not in values:
-            values[key] = torch.zeros(member.shape, dtype=tensor.dtype, device="cpu")
+            values[key] = torch.zeros(param.shape, dtype=tensor.dtype, device="cpu")
         values[key].view(-1)[start:stop] = tensor
 
 
-def _add_blanks(core: Core, states: dict[int, dict[str, Any]]) -> None:
+def _add_blanks(runtime: Runtime, states: dict[int, dict[str, Any]]) -> None:
     """torch.distributed.checkpoint loads into the tensors of a fresh state dict, so all of them must be there."""
-    for index, member in enumerate(core.members):
-        if member.param.requires_grad:
-            values = states.get(index) or core.inner.blank_state(member, core.groups[member.group])
-            if member.needs_master and MASTER not in values:
-                values[MASTER] = local_tensor(member.param).detach().to("cpu", torch.float32).contiguous()
+    updater = runtime.parts(Status.DETACHED).torch_updater
+    for index, param in enumerate(runtime.state.params):
+        if param.tensor.requires_grad:
+            values = states.get(index) or updater.blank_state(param, runtime.param_groups[param.group_index])
+            if param.needs_master and MASTER not in values:
+                values[MASTER] = local_tensor(param.tensor).detach().to("cpu", torch.float32).contiguous()
             states[index] = values
 
 
-def load(core: Core, state_dict: dict[str, Any]) -> None:
-    """Take this rank's slices of a whole state. All ranks check theirs before any changes."""
-    core.require_open()
-    with core.agreeing("optimizer.load_state_dict()") as facts:
+def load(runtime: Runtime, state_dict: dict[str, Any]) -> None:
+    """Take this rank's shards of a whole state. All ranks check theirs before any changes."""
+    parts, params = runtime.parts(Status.DETACHED), runtime.state.params
+    with all_or_none(lambda facts: parts.engine.barrier(Barrier(_LOAD, facts), parts.comms.data)) as facts:
         if not isinstance(state_dict, dict) or not {"state", "param_groups"} <= state_dict.keys():
             found = list(state_dict)[:5] if isinstance(state_dict, dict) else type(state_dict).__name__
             raise ValueError(f'This is no optimizer\'s state dict: it has {found}, not "state" and "param_groups".')
         saved_groups = state_dict["param_groups"]
-        groups = core.check_groups(
-            [{k: v for k, v in group.items() if k not in (SEED, CLOCK)} for group in saved_groups]
-        )
+        groups = groups_to_load(runtime, saved_groups)
         ids = [saved_id for group in saved_groups for saved_id in group["params"]]
         if unknown := state_dict["state"].keys() - set(ids):
             raise ValueError(
@@ -88,34 +88,69 @@ def load(core: Core, state_dict: dict[str, Any]) -> None:
             )
         states = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
         may_be_blank = distributed_checkpoint_options() is not None
-        parts = [_cut(core, member, values, may_be_blank) for member, values in zip(core.members, states, strict=True)]
+        pairs = list(zip(params, states, strict=True))
+        shards = [_cut(runtime.state.format, param, values, may_be_blank) for param, values in pairs]
         seed, clock = saved_groups[0].get(SEED), saved_groups[0].get(CLOCK)
         if seed is not None:
             rng_hooks.check_seed(seed)
             if not isinstance(clock, int) or clock < 0:
                 raise ValueError(f"The state dict has {CLOCK}={clock!r}. Remove {SEED} and {CLOCK} to load it without.")
         facts["the seed and clock"] = [seed, clock]
-        facts |= {m.name: _summary(values) for m, values in zip(core.members, states, strict=True)}
-    core.install(groups, parts)
+        facts |= {param.name: _summary(values) for param, values in pairs}
+    install(runtime, groups, shards)
     if seed is not None:
-        rng_hooks.load_seed_and_clock(seed, clock, core.topology.layout)
+        rng_hooks.load_seed_and_clock(seed, clock, runtime.config.topology.layout)
+
+
+def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
+    """The groups that loading `saved` would give. It raises if they don't fit, and changes nothing."""
+    groups, class_name = runtime.param_groups, runtime.config.class_name
+    defaults = runtime.parts(Status.DETACHED).torch_updater.defaults
+    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"The saved optimizer has groups of {saved_sizes} parameters, but this one has {sizes}. "
+            "Build it with the same groups, and repeat any add_param_group() before loading."
+        )
+    # These describe how this process runs, or are no hyperparameters.
+    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", SEED, CLOCK)
+    merged = []
+    for number, (group, loaded) in enumerate(zip(groups, saved, strict=True)):
+        if missing := [key for key in ("lr", "betas", "momentum", "eps") if key in group and key not in loaded]:
+            raise ValueError(f"Saved group {number} lacks {missing}, so it is not {class_name}'s. Use its class.")
+        merged.append(group | {key: copy.deepcopy(value) for key, value in loaded.items() if key not in ours})
+        if class_name == "AdamW" and "decoupled_weight_decay" in group:
+            merged[-1]["decoupled_weight_decay"] = True
+        check_group(merged[-1], f"saved group {number}", defaults)
+    return merged
+
+
+def install(runtime: Runtime, groups: list[Group], shards: list[StateShard]) -> None:
+    """Replace the groups' values and this rank's state. All ranks must have agreed to."""
+    parts = runtime.parts(Status.DETACHED)
+    with runtime.state.changing(parts.comms.data, "loading the optimizer's state"):
+        for group, values in zip(runtime.param_groups, groups, strict=True):
+            group.update(values)
+        parts.updater.reset()
+        runtime.state.replace(shards)
+    runtime.history.forget_skips()
 
 
 def _summary(values: dict[str, Any]) -> str:
     return f"{sorted(values)} at step {float(values.get('step', 0)):g}"
 
 
-def _cut(core: Core, member: Member, values: dict[str, Any], may_be_blank: bool) -> StateSlice:
-    part, (start, stop) = StateSlice(), element_range(member)
+def _cut(format: StateFormat, param: ShardedParam, values: dict[str, Any], may_be_blank: bool) -> StateShard:
+    shard, (start, stop) = StateShard(), param.element_range()
     is_blank = ("step" in values or may_be_blank) and _is_blank(values)
     for key, value in values.items():
-        if core.slices.is_sliced(key, value):
-            local = _local_part(member, key, value)
-            if member.holds_state and not is_blank:
-                part.sliced[key] = local.detach().reshape(-1)[start:stop].clone()
-        elif member.holds_state and not is_blank:
-            part.whole[key] = value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-    return part
+        if format.is_sharded(key, value):
+            local = _local_part(param, key, value)
+            if param.holds_state and not is_blank:
+                shard.sharded[key] = local.detach().reshape(-1)[start:stop].clone()
+        elif param.holds_state and not is_blank:
+            shard.whole[key] = value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+    return shard
 
 
 def _is_blank(values: dict[str, Any]) -> bool:
@@ -124,22 +159,22 @@ def _is_blank(values: dict[str, Any]) -> bool:
     return not any(v.any() if isinstance(v, torch.Tensor) else v for v in others)
 
 
-def _local_part(member: Member, key: str, value: torch.Tensor) -> torch.Tensor:
+def _local_part(param: ShardedParam, key: str, value: torch.Tensor) -> torch.Tensor:
     """The part of a saved tensor that goes with this rank's part of a tensor-parallel parameter."""
-    param: Any = member.param
+    tensor: Any = param.tensor
     if is_dtensor(value):
         saved: Any = value
-        if is_dtensor(param) and saved.device_mesh.get_coordinate() == param.device_mesh.get_coordinate():
+        if is_dtensor(tensor) and saved.device_mesh.get_coordinate() == tensor.device_mesh.get_coordinate():
             value = saved.to_local()
         else:
-            raise ValueError(f"{key!r} of {member.name} is another rank's part of a DTensor. Load each rank's own.")
-    elif is_dtensor(param) and value.shape == param.shape:
+            raise ValueError(f"{key!r} of {param.name} is another rank's part of a DTensor. Load each rank's own.")
+    elif is_dtensor(tensor) and value.shape == tensor.shape:
         from torch.distributed.tensor import distribute_tensor
 
-        value = distribute_tensor(value, param.device_mesh, param.placements, src_data_rank=None).to_local()
-    if value.shape != member.shape:
+        value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None).to_local()
+    if value.shape != param.shape:
         raise ValueError(
-            f"The state dict's {key!r} for {member.name} has shape {tuple(value.shape)}, but the parameter has "
-            f"shape {tuple(member.shape)}. {_CURE}"
+            f"The state dict's {key!r} for {param.name} has shape {tuple(value.shape)}, but the parameter has "
+            f"shape {tuple(param.shape)}. {_CURE}"
         )
     return value.to_dense()

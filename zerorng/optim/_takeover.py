@@ -1,29 +1,31 @@
 """Handing parameters from an older optimizer to a newer one."""
 
-from __future__ import annotations
-
 import torch
 
-from zerorng._sharding.exchange import live_exchanges
-from zerorng._sharding.masks import where
-from zerorng._sharding.members import PARTIAL
-from zerorng._sharding.store import Store
+from zerorng._engine.engine import Engine
+from zerorng._engine.registry import live_engines
+from zerorng._grads.params import PARTIAL
+from zerorng._grads.queries import gather_values
+from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._plan.masks import where
+from zerorng._protocol.requests import Barrier
+
+BUILD = "building the optimizer"
 
 
-def take_over(params: list[torch.Tensor], newcomer: Store) -> None:
-    """Retire older optimizers that hold any of `params`. The gradients that they have go back into `.grad`."""
-    wanted = set(map(id, params))
-    for exchange in live_exchanges():
-        for store in list(exchange.stores.values()):
-            if store is newcomer or not any(id(member.param) in wanted for member in store.members):
-                continue
-            if exchange is not newcomer.exchange:
-                exchange.meet("building the optimizer")
-            kept = [] if store.retired or store.gradients.problem() else where(store.gradients.present)
-            gradients = [store.reads.serve("values", index) for index in kept]
-            store.retire("A newer optimizer has taken over these parameters. Step that one.")
-            for index, gradient in zip(kept, gradients, strict=True):
-                member = store.members[index]
-                if member.role == PARTIAL and store.peers.tensor is not None and store.peers.tensor.position:
-                    gradient.zero_()  # It is the tensor group's sum already, and will be summed again.
-                member.param.grad = member.as_param(gradient.to(member.dtype))
+def take_over(tensors: list[torch.Tensor], newcomer: ShardedGrads, its_engine: Engine) -> None:
+    """Detach older optimizers that hold any of `tensors`. The gradients that they have go back into `.grad`."""
+    wanted = set(map(id, tensors))
+    for engine, grads in [(each, grads) for each in live_engines() for grads in each.grads]:
+        if grads is newcomer or not any(id(param.tensor) in wanted for param in grads.params):
+            continue
+        if engine is not its_engine:
+            engine.barrier(Barrier(BUILD))
+        kept = where(grads.shards.present) if grads.is_attached and not grads.shards.problem() else []
+        gradients = {index: gather_values(grads.shards, grads.comms, grads.params[index]) for index in kept}
+        engine.detach(grads, "A newer optimizer has taken over these parameters. Step that one.")
+        for index, gradient in gradients.items():
+            param, tensor_channel = grads.params[index], grads.comms.tensor
+            if param.placement == PARTIAL and tensor_channel is not None and tensor_channel.group_rank:
+                gradient.zero_()  # It is the tensor group's sum already, and will be summed again.
+            param.tensor.grad = param.as_param(gradient.to(param.dtype))

@@ -5,11 +5,13 @@ from __future__ import annotations
 from zerorng._layout import Layout
 from zerorng.rng import _generators
 from zerorng.rng._keys import check_count, check_seed, derive
+from zerorng.rng._ranks import call_before_collectives
 from zerorng.rng._saved import check_local_state, load_local_state, load_resharded_state, local_state
 from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import OpenStream, Run, tracker
 
 __all__ = [
+    "call_before_collectives",
     "check_local_state",
     "check_optimizer_seed",
     "check_seed",

@@ -12,7 +12,7 @@ import torch
 
 from zerorng._layout import world
 from zerorng._messages import name_ranks, warn
-from zerorng.comm._channel import world_channel
+from zerorng.comm._control.registry import world_channel
 from zerorng.rng import _generators, _saved
 from zerorng.rng._streams import entries_key
 from zerorng.rng._tracker import tracker
@@ -20,8 +20,18 @@ from zerorng.rng._tracker import tracker
 _Report = dict[str, Any]
 
 
+_before_collectives: set[Callable[[str], None]] = set()
+
+
+def call_before_collectives(hook: Callable[[str], None]) -> None:
+    """Call `hook` with the name of each collective here, before it starts. Training serves lagging ranks that way."""
+    _before_collectives.add(hook)
+
+
 def _all_gather(value: Any, what: str) -> list[Any]:
-    return world_channel().all_gather(value, what)
+    for hook in _before_collectives:
+        hook(what)
+    return list(world_channel().reduce(value, list, what))
 
 
 def check() -> None:

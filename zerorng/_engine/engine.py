@@ -1,0 +1,252 @@
+"""Running one rank's collectives in the order that the replicas agree on."""
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import torch
+
+from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
+from zerorng._compat.compiler import outside_compiler
+from zerorng._engine.reduction import OrderWatch, Reduction
+from zerorng._grads.queries import Norms, gather_values
+from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._messages import warn
+from zerorng._protocol.coordinator import Coordinator
+from zerorng._protocol.decide import GradientConflict
+from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Read, Reduce, Request, Step
+from zerorng.comm._control.channel import Channel
+
+_DROPPED = (
+    "This optimizer has been dropped on another rank. Keep it until every rank is done with it, "
+    "or call optimizer.close() on all ranks, which waits for that."
+)
+_UNSEEN = (
+    "Other ranks made more backward passes than this one, and reached parameters that had no gradient here when "
+    "clipping began, so this rank's norm may leave them out. Clip with max_grad_norm= instead."
+)
+_RAN_AHEAD = (
+    "This rank read the gradient between two backward passes while the others went on, so the value included their "
+    "later passes. Training is not affected. Read on every rank, or after the last backward pass."
+)
+_STEP_IN_LOOP = "optimizer.step() was called inside a microbatches() loop. Call it after the loop."
+_READ_IN_LOOP = "The gradient was read inside a microbatches() loop, where it is partial. Read it after the loop."
+
+_Shared = dict[str, ShardedGrads]  # The optimizers that every rank had at a decision, by id.
+
+
+class Engine:
+    """What DDP calls the reducer: one for all the optimizers of a set of replicas.
+
+    It turns this rank's backward passes, reads and steps into requests, and serves its peers' requests until its own
+    is granted. So all ranks run the same collectives in the same order, whatever work each has done.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self.coordinator = Coordinator()
+        self._default_channel = channel
+        self._registered: _Shared = {}
+        self._ids_given = 0
+        self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
+        self._reductions = 0
+        self._backward_ids: set[int] = set()
+        self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
+        self._pending_since = Progress()  # Where in the program the pending gradients were made.
+        self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
+        self._watch = OrderWatch()
+        self._lock = threading.RLock()  # Autograd has a thread for each device.
+
+    @property
+    def grads(self) -> list[ShardedGrads]:
+        """Each attached optimizer's gradients, oldest first. A copy: the garbage collector may detach one any time."""
+        return list(self._registered.values())
+
+    @property
+    def channel(self) -> Channel:
+        """The replicas' channel, with the shortest timeout of any optimizer."""
+        channels = [grads.comms.data for grads in self.grads]
+        return min(channels, key=lambda channel: channel.timeout_s, default=self._default_channel)
+
+    def new_id(self) -> str:
+        """An id for an optimizer that all ranks are building."""
+        self._ids_given += 1
+        return str(self._ids_given)
+
+    def register(self, grads: ShardedGrads) -> None:
+        self._registered[grads.optimizer_id] = grads
+
+    def detach(self, grads: ShardedGrads, reason: str) -> None:
+        """Take an optimizer out of training, without waiting. The peers do likewise at the next agreement."""
+        self._registered.pop(grads.optimizer_id, None)
+        grads.detach(reason)
+
+    def take_at_once(self, grads: ShardedGrads, index: int, gradient: torch.Tensor) -> bool:
+        """A shortcut for the usual gradient, which the open reduction is waiting for. Small tensors make it matter."""
+        with self._lock:
+            if self._reduction is None or backward_id() not in self._backward_ids:
+                return False
+            return self._reduction.take_at_once(grads, index, gradient)
+
+    def gradient_arrived(self, grads: ShardedGrads, index: int, gradient: torch.Tensor, is_given_up: bool) -> None:
+        """Take any gradient from autograd. The first of a backward pass opens its reduction."""
+        with self._lock:
+            if (running := backward_id()) not in self._backward_ids:
+                self._backward_ids.add(running)
+                after_backward(self._backward_ended)
+                self.scan()
+            if self._reduction is None and grads.is_syncing and grads.is_attached:
+                if self._read_ran_ahead and not any(each.log for each in self.grads):
+                    warn(_RAN_AHEAD, speaker=True)
+                self._reduction = self._start_reduction(*self._await_grant(Reduce(self._expected(grads))))
+            if grads.is_attached:
+                grads.add_pending(index, gradient, is_given_up=is_given_up)
+                self._pending_since = self.coordinator.progress
+                if self._reduction is not None and grads.is_syncing and not self._reduction.arrive(grads, index):
+                    self._unexpected.add(grads.optimizer_id)
+
+    def scan(self, adopts: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
+        """Take in what the program has done to `.grad`, and its entering or leaving a loop.
+
+        An assigned gradient that it `adopts` counts as one from a backward pass. Any other stays where it is.
+        """
+        coordinator, progress = self.coordinator, self.coordinator.progress
+        found = [(grads, changes) for grads in self.grads if (changes := grads.slots.scan())]
+        has_moved = not progress.is_beside(self._pending_since)
+        if found or has_moved:
+            self._finish_reduction()  # of a backward pass that raised
+        for grads, changes in found:
+            coordinator.report(grads.take_clears(changes, progress, self._pending_since))
+        if has_moved:
+            self._send_pending()
+        for grads, changes in found:
+            for index, gradient in changes.assigned.items():
+                if adopts(gradient):
+                    grads.add_pending(index, gradient)
+                    grads.slots.watch(index, gradient)
+        for grads in self.grads:
+            coordinator.report(coordinator.fault or grads.slots.lost_edit())
+        self._pending_since = progress
+
+    def flush(self, *, adopts: bool = True) -> None:
+        """Send every gradient that is pending on this rank.
+
+        A tool that is going through a list of gradients may yet edit an assigned one, so it `adopts` none.
+        """
+        if backward_id() != -1:
+            raise RuntimeError(
+                "The gradient can't be read, edited or stepped on during backward, while it is on its way to other "
+                "ranks. Do it after backward() returns, or use p.register_hook() to see this rank's own gradient."
+            )
+        self.scan(lambda _: adopts)
+        self._finish_reduction()
+        self._send_pending()
+
+    def barrier(self, request: Step | Barrier, channel: Channel | None = None) -> None:
+        """Serve ranks that are behind until all make this request; raise on all if their facts differ.
+
+        An optimizer gives its own `channel`, for its timeout.
+        """
+        if isinstance(request, Step) and self.coordinator.progress.in_loop:
+            self.coordinator.report(_STEP_IN_LOOP)
+        self.flush()
+        self._await_grant(request, channel=channel)
+
+    def read(self, grads: ShardedGrads, request: Read, *, adopts: bool = True) -> Any:
+        """The `Norms` or the values asked for. The other ranks serve the read at their next call into zerorng."""
+        if self.coordinator.progress.in_loop:
+            self.coordinator.report(_READ_IN_LOOP)
+        self.flush(adopts=adopts)
+        reductions, installed = self._reductions, grads.slots.installed_count()
+        decision, shared = self._await_grant(request)
+        self._read_ran_ahead = not request.to_edit and self._reductions > reductions
+        if request.to_edit and grads.slots.installed_count() > installed:
+            warn(_UNSEEN, speaker=True)
+        if grads.optimizer_id not in shared:
+            raise RuntimeError(grads.lifecycle.reason)
+        answer = self._serve(decision, shared)
+        if problem := grads.shards.problem():
+            raise RuntimeError(problem)
+        return answer
+
+    def shadow(self) -> Iterator[Request]:
+        """Serve the other ranks until all have joined, and yield each of their requests. The caller takes the steps."""
+        self.flush()
+        request = Joined(is_last=True)
+        while True:
+            decision, shared = self._agree(request, None, None)
+            for grads in shared.values():
+                grads.forget_edits()
+            if isinstance(decision.request, Joined):
+                return
+            request = Joined(is_last=False)
+            self._serve(decision, shared)
+            yield decision.request
+
+    def _expected(self, first: ShardedGrads) -> list[str]:
+        """The optimizers that this backward pass seems to reach. A wrong guess costs time or memory, nothing more."""
+
+        def is_reached(grads: ShardedGrads) -> bool:
+            due = list(grads.order.due)
+            ends = (grads.params[index].tensor for index in due[:1] + due[-1:])
+            return grads.optimizer_id in self._unexpected or any(map(will_get_gradient, ends))
+
+        return [each.optimizer_id for each in self.grads if each is first or (each.is_syncing and is_reached(each))]
+
+    @outside_compiler
+    def _backward_ended(self) -> None:
+        with self._lock:
+            self._backward_ids.clear()
+            self._finish_reduction()
+
+    def _finish_reduction(self) -> None:
+        current, self._reduction = self._reduction, None
+        if current is not None:
+            current.finish([grads for grads in self.grads if grads.is_syncing])
+
+    def _send_pending(self) -> None:
+        if any(grads.pending for grads in self.grads):
+            self._start_reduction(*self._await_grant(Reduce([]), self._pending_since)).finish(self.grads)
+
+    def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
+        self._reductions += 1
+        channel, scheduled = self.channel, cast(Reduce, decision.request).optimizer_ids
+        with channel.abort_on_error(Reduce.call):
+            return Reduction(channel, shared, scheduled, decision.progress, self._watch)
+
+    def _await_grant(
+        self, request: Request, at: Progress | None = None, channel: Channel | None = None
+    ) -> tuple[Decision, _Shared]:
+        while True:
+            decision, shared = self._agree(request, at, channel)
+            if decision.is_granted:
+                return decision, shared
+            self._serve(decision, shared)
+
+    def _agree(self, request: Request, at: Progress | None, channel: Channel | None) -> tuple[Decision, _Shared]:
+        """Make a request, and then the edits that come before whichever request was chosen."""
+        shared, channel = {grads.optimizer_id: grads for grads in self.grads}, channel or self.channel
+        self._read_ran_ahead = False
+        try:
+            decision = self.coordinator.agree(channel, request, {key: each.log for key, each in shared.items()}, at)
+        except GradientConflict:
+            for grads in shared.values():
+                grads.discard()
+            raise
+        for key in shared.keys() - decision.logs.keys():
+            self.detach(shared.pop(key), _DROPPED)
+        with channel.abort_on_error("an edit of the gradient"), torch.no_grad():
+            for key, grads in shared.items():
+                grads.apply(decision.logs[key])
+        return decision, shared
+
+    def _serve(self, decision: Decision, shared: _Shared) -> Norms | torch.Tensor | None:
+        """Take part in a reduction with nothing to add, or in a read."""
+        request = decision.request
+        if isinstance(request, Reduce):
+            self._start_reduction(decision, shared).finish([])
+        elif isinstance(request, Read) and (grads := shared.get(request.optimizer_id)) is not None:
+            if request.index is None:
+                return Norms(grads.shards, grads.comms, request.norm_order)
+            if grads.shards.present[request.index]:
+                return gather_values(grads.shards, grads.comms, grads.params[request.index])
+        return None

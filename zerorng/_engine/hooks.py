@@ -1,0 +1,110 @@
+"""Where torch calls zerorng: autograd with a new gradient, and a placeholder with an operation on `p.grad`."""
+
+import functools
+import weakref
+
+import torch
+
+from zerorng._compat.callers import is_clipping
+from zerorng._compat.compiler import never_compile
+from zerorng._engine.engine import Engine
+from zerorng._grads.comms import Comms
+from zerorng._grads.lifecycle import Lifecycle
+from zerorng._grads.params import PARTIAL, ParamTable
+from zerorng._grads.placeholder import Placeholder
+from zerorng._grads.queries import Norms
+from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._protocol import edits
+from zerorng._protocol.edits import Edit
+from zerorng._protocol.requests import Read
+
+
+class GradHooks:
+    """One optimizer's entry points, and the owner of its placeholders. torch holds it only weakly.
+
+    Stock tools ask for one norm after another, so the first question fetches all of them. Each is given out once,
+    and not after an edit: a second question may come after a peer has made another backward pass.
+    """
+
+    def __init__(self, engine: Engine, comms: Comms, lifecycle: Lifecycle) -> None:
+        self._engine = engine
+        self.grads = ShardedGrads(engine.new_id(), comms, lifecycle, weakref.ref(self))
+        self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
+        self._stashed: dict[int, torch.Tensor] = {}
+        self._last_edited = 0
+        self._norms: Norms  # The last answer, to the request and at the version of the shards in `_norms_key`.
+        self._norms_key: tuple[Read, int] | None = None
+        self._stale_norms = 0  # A mask.
+
+    def attach(self, new: ParamTable) -> None:
+        """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
+        never_compile(_on_accumulated)
+        handles = []
+        for param in new:
+            tensor, trainable = param.tensor, param.tensor.requires_grad
+            if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference():
+                hook = functools.partial(_on_accumulated, weakref.ref(self), param.index)
+                handles.append(tensor.requires_grad_().register_post_accumulate_grad_hook(hook))
+                tensor.requires_grad_(trainable)
+        self._partial |= {param.index for param in new if param.placement == PARTIAL}
+        self.grads.extend(new, handles)
+
+    def take_gradient(self, index: int, tensor: torch.Tensor) -> None:
+        """Move a gradient that autograd has just accumulated out of `tensor.grad`."""
+        grads = self.grads
+        gradient, installed = tensor.grad, grads.slots.installed[index]
+        is_usual = installed is None and grads.is_syncing and index not in self._partial
+        if is_usual and type(gradient) is torch.Tensor and self._engine.take_at_once(grads, index, gradient):
+            return
+        if is_given_up := gradient is not None and not isinstance(gradient, Placeholder):
+            tensor.grad = None
+        else:
+            if gradient is not None and gradient is not installed:
+                tensor.grad = installed
+            gradient = self._stashed.pop(index, None)
+        if gradient is not None:
+            grads.params[index].require_unchanged(gradient)
+            self._engine.gradient_arrived(grads, index, gradient, is_given_up)
+
+    def require_installed(self, index: int, placeholder: Placeholder) -> None:
+        param = self.grads.params[index]
+        if self.grads.slots.installed[index] is not placeholder or param.tensor.grad is None:
+            raise RuntimeError(
+                f"This gradient of {param.name} has been cleared. To keep a gradient past zero_grad(), "
+                "take a copy with optimizer.full_grad(p)."
+            )
+
+    def stash(self, index: int, gradient: torch.Tensor) -> None:
+        self._stashed[index] = gradient
+
+    def assign(self, index: int, gradient: torch.Tensor) -> None:
+        self.grads.params[index].tensor.grad = gradient
+
+    def edit(self, index: int, op: str, value: float | None) -> None:
+        grads, coordinator = self.grads, self._engine.coordinator
+        edit = Edit(op, "" if value is None else repr(value), 1 << index)
+        # Scanning every slot for each edit would take quadratic time, so a run of like edits looks at its last.
+        is_in_a_run = edits.can_merge(grads.log, edit) and grads.slots.is_installed(self._last_edited)
+        self._last_edited = index
+        if grads.pending or not is_in_a_run:
+            self._engine.flush(adopts=False)
+        coordinator.report(grads.log_edit(edit, coordinator.progress))
+
+    def norm(self, index: int, order: float) -> float:
+        grads, request = self.grads, Read(self.grads.optimizer_id, norm_order=order, to_edit=is_clipping())
+        is_stale = grads.pending or (self._stale_norms | edits.touched(grads.log)) >> index & 1
+        if is_stale or self._norms_key != (request, grads.shards.version):
+            self._norms_key, self._stale_norms = None, 0  # In case the read raises.
+            self._norms = self._engine.read(grads, request, adopts=False)
+            self._norms_key = request, grads.shards.version
+        self._stale_norms |= 1 << index
+        return self._norms.of(grads.params[index])
+
+    def all_finite(self) -> bool:
+        norms: Norms = self._engine.read(self.grads, Read(self.grads.optimizer_id, to_edit=True), adopts=False)
+        return norms.first_nonfinite() is None
+
+
+def _on_accumulated(reference: weakref.ref[GradHooks], index: int, tensor: torch.Tensor) -> None:
+    if (hooks := reference()) is not None:
+        hooks.take_gradient(index, tensor)

@@ -1,0 +1,193 @@
+"""The loop that deals a step's micro-batches out to the replicas."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+
+from zerorng import _layout
+from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.tensors import local_tensor
+from zerorng._engine.engine import Engine
+from zerorng._engine.registry import engine_for, live_engines
+from zerorng._grads.comms import Topology
+from zerorng._layout import Layout
+from zerorng._protocol.requests import Barrier
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.registry import open_channel
+from zerorng.rng import _hooks as rng_hooks
+
+_END = "the end of a microbatches() loop"
+_WEIGHT = ""  # No keyword can have this name.
+
+
+@outside_compiler
+def microbatches(count: int) -> Microbatches:
+    """This step's `count` micro-batches, over all replicas. Iterating gives the indices of this replica's.
+
+    The gradient is the mean over all of them, with the same bits on any number of replicas.
+    """
+    return Microbatches(count)
+
+
+class Microbatches:
+    """One step's loop over micro-batches, as `microbatches` returns it.
+
+    Iterate over it once, to the end, on every rank.
+    """
+
+    def __init__(self, count: int) -> None:
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+            raise ValueError(f"microbatches({count!r}) needs a whole number of micro-batches, at least 1.")
+        self.count: int = int(count)
+        self._records: dict[str, list[Any]] = {}
+        self._sums: dict[str, float] | None = None
+        self._means: dict[str, float] = {}
+        self._weight: float | None = None
+        self._has_started: bool = False
+        self._is_running: bool = False
+        rng_hooks.loop_started()
+
+    @outside_compiler
+    def __iter__(self) -> Iterator[int]:
+        if self._has_started:
+            raise RuntimeError("This loop has run already. Call zerorng.microbatches() anew for each step.")
+        self._has_started = True
+        # Every lap is taken outside the compiler too, which would trace the bookkeeping as tensor code.
+        return iter(partial(_next_lap, self._run()), None)
+
+    def record(self, **values: torch.Tensor | float) -> None:
+        """Note numbers from this micro-batch, for `means` and `sums`."""
+        for name, value in values.items():
+            self._note(name, value, f"record({name}=...)")
+
+    def add_weight(self, weight: torch.Tensor | float) -> None:
+        """Count `weight`, such as this micro-batch's tokens. The total then divides gradients and records."""
+        self._note(_WEIGHT, weight, "add_weight()")
+
+    @property
+    def means(self) -> Mapping[str, float]:
+        """After the loop: each record's mean over all replicas, or its sum over the total weight."""
+        self._finished_sums()
+        return MappingProxyType(self._means)
+
+    @property
+    def sums(self) -> Mapping[str, float]:
+        """After the loop: each record's sum over all replicas."""
+        return MappingProxyType(self._finished_sums())
+
+    @property
+    def weight(self) -> float | None:
+        """After the loop: the total weight, or None if no rank added any."""
+        self._finished_sums()
+        return self._weight
+
+    def _finished_sums(self) -> dict[str, float]:
+        if self._sums is None:
+            raise RuntimeError("A loop's totals exist only once it has run to its end. Read them after the loop.")
+        return self._sums
+
+    @outside_compiler
+    def _note(self, name: str, value: Any, call: str) -> None:
+        if not self._is_running:
+            raise RuntimeError(f"{call} was called outside its loop. Call it inside `for i in loop:`.")
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.detach().clone()  # It is read at the end, so that a GPU need not be waited for now.
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value
+        elif not isinstance(value, numbers.Real):
+            what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)
+            raise TypeError(f"{call} takes one number, not {what}. Reduce it first, with .sum() or .mean().")
+        self._records.setdefault(name, []).append(value)
+
+    def _run(self) -> Iterator[int]:
+        main, layout = _main_engine()
+        engines = list(dict.fromkeys([main, *live_engines()]))
+        if main.coordinator.progress.in_loop:
+            raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
+        for engine in engines:
+            engine.scan(adopts=_is_nonzero)  # Zeros can count as the loop's own.
+        self._is_running = True
+        try:
+            for engine in engines:
+                engine.coordinator.enter_loop()
+            for lap, index in enumerate(range(layout.dp_rank, self.count, layout.dp_size)):
+                for engine in engines:
+                    engine.coordinator.start_lap(lap)
+                rng_hooks.microbatch_started(index)
+                yield index
+            for engine in engines:
+                engine.coordinator.start_lap(self.count)  # Later than any rank's last.
+                engine.barrier(Barrier(_END, {"the number of micro-batches": self.count}))
+            divisor = self._add_up(main.channel, layout)
+            for engine in engines:
+                for grads in engine.grads:
+                    grads.shards.close_loop(engine.coordinator.progress.loop_id, divisor)
+        finally:
+            self._is_running = False
+            for engine in engines:
+                engine.coordinator.leave_loop()
+            rng_hooks.loop_finished()
+
+    def _add_up(self, channel: Channel, layout: Layout) -> float:
+        """Total the records exactly, so that their order can't matter, and return the gradient's divisor."""
+        own = {name: _total([[float(value), 1, 1] for value in values]) for name, values in self._records.items()}
+        totals = channel.reduce(own, partial(_by_name, _total), _END)
+        if layout.pp_size > 1:  # Only one stage sees the loss and counts the tokens.
+            stages = open_channel(_layout.ranks_along(layout, "pp"), "stages", channel.timeout_s)
+            totals = stages.reduce(totals, partial(_by_name, lambda found: found[-1]), _END)
+        counts = {name: count for name, (_, _, count) in totals.items()}
+        sums = {name: top / bottom for name, (top, bottom, _) in totals.items()}
+        self._weight = sums.pop(_WEIGHT, None)
+        if self._weight is not None and not 0 <= self._weight < math.inf:
+            raise ValueError(f"The weights add up to {self._weight}. Give add_weight() a count, such as of tokens.")
+        self._sums = sums
+        if self._weight is None:
+            self._means = {name: total / counts[name] for name, total in sums.items()}
+            return float(self.count * layout.sp_size)
+        self._means = {name: total / self._weight if self._weight else math.nan for name, total in sums.items()}
+        return self._weight or 1.0  # With no tokens at all, the summed losses are zero, and so is their gradient.
+
+
+def _main_engine() -> tuple[Engine, Layout]:
+    """The replicas' engine and layout: those of `init`, or without it those of the widest optimizer."""
+    layouts = {engine: grads.comms.topology.layout for engine in live_engines() for grads in engine.grads}
+    if _layout.installed() is None and layouts:
+        if len({layout.tp_size for layout in layouts.values()}) > 1:
+            raise RuntimeError(
+                "Some optimizers hold tensor-parallel weights and others don't, so it is unclear which ranks are "
+                "replicas. Call zerorng.init(tensor_parallel=...) before building them."
+            )
+        return max(layouts.items(), key=lambda pair: pair[0].channel.size)
+    layout = _layout.current()
+    return engine_for(open_channel(Topology.of(layout).data)), layout
+
+
+@outside_compiler
+def _next_lap(laps: Iterator[int]) -> int | None:
+    return next(laps, None)
+
+
+def _is_nonzero(gradient: torch.Tensor) -> bool:
+    return bool(local_tensor(gradient).any())
+
+
+def _total(terms: list[list[Any]]) -> list[Any]:
+    """The exact sum of `[numerator, denominator, count]` terms."""
+    count = sum(term[2] for term in terms)
+    if special := [top for top, _, _ in terms if isinstance(top, float) and not math.isfinite(top)]:
+        return [sum(special), 1, count]
+    total = sum((Fraction(top) / bottom for top, bottom, _ in terms), Fraction())
+    return [total.numerator, total.denominator, count]
+
+
+def _by_name(combine: Any, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+    names = sorted({name for totals in by_rank for name in totals})
+    return {name: combine([totals[name] for totals in by_rank if name in totals]) for name in names}

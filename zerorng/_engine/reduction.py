@@ -1,0 +1,203 @@
+"""Adding every rank's gradients from one backward pass to their owners' shards."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from zerorng._engine.chunk_queue import ChunkQueue
+from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._messages import logger
+from zerorng._plan.chunks import Chunk
+from zerorng._plan.masks import Flags, to_flags, to_mask
+from zerorng._protocol.requests import Progress
+from zerorng.comm._control.channel import Channel
+
+_WHAT = "the exchange of gradients"
+
+
+class ReduceReport(NamedTuple):
+    """What one rank, or any, did for one optimizer in a reduction's first stage. Parameters are bits of a mask."""
+
+    sent: int = 0
+    pending: int = 0
+    out_of_order: bool = False
+
+    def to_json(self) -> list[Any]:
+        return [hex(self.sent), hex(self.pending), self.out_of_order]
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> ReduceReport:
+        return cls(int(row[0], 16), int(row[1], 16), row[2])
+
+
+class OrderWatch:
+    """The root's check that, within one lap of a loop, no rank adds to a parameter after a higher rank has."""
+
+    def __init__(self) -> None:
+        self._progress: Progress | None = None
+        self._from_higher: dict[str, list[int]] = {}
+        self._has_spoken = False
+
+    def add_stage(self, grads: ShardedGrads, progress: Progress, masks: Sequence[int]) -> int:
+        """Note which parameters each rank sends in one stage of a reduction, and return their union."""
+        if progress != self._progress:
+            self._progress, self._from_higher = progress, {}
+        from_higher = self._from_higher.setdefault(grads.optimizer_id, [0] * len(masks))
+        union = 0
+        for rank in reversed(range(len(masks))):
+            if progress.in_loop and (late := masks[rank] & from_higher[rank]) and not self._has_spoken:
+                self._has_spoken = True
+                logger.warning(
+                    "The gradients of %s were not added in the order of their micro-batches, because one micro-batch "
+                    "gave it several, or micro-batches made different backward() calls. The result is right, but its "
+                    "rounding depends on the number of replicas. Add up the losses and call backward() once, and "
+                    "checkpoint with use_reentrant=False.",
+                    grads.params[late.bit_length() - 1].name,
+                )
+            from_higher[rank] |= union
+            union |= masks[rank]
+        return union
+
+
+class Reduction:
+    """The reduce-scatter of one backward pass, for all the optimizers of an engine, in two stages.
+
+    First the `scheduled` optimizers' chunks go out during backward, in the agreed order, each as soon as its gradients
+    are there. A rank that lacks a gradient sends -0.0, which changes no sum. Then the ranks compare reports, and send
+    what the order did not expect: a newly unfrozen parameter's gradient, or a second one for a shared parameter.
+    """
+
+    def __init__(
+        self, channel: Channel, grads: dict[str, ShardedGrads], scheduled: list[str], at: Progress, watch: OrderWatch
+    ) -> None:
+        self._channel, self._grads, self._progress, self._watch = channel, grads, at, watch
+        self._arrivals: list[tuple[str, int]] = []
+        self._queues = {key: ChunkQueue(grads[key], grads[key].order.covers, with_squares=True) for key in scheduled}
+        self._chunks = list(heapq.merge(*([(q, chunk) for chunk in q.chunks] for q in self._queues.values()), key=_due))
+        self._next_chunk = 0
+        self._next_queue: ChunkQueue | None = None
+        self._missing: set[int] = set()  # The gradients of `_next_queue` that the next chunk waits for.
+        channel.endpoint.set_unfinished("a backward pass")
+
+    def arrive(self, grads: ShardedGrads, index: int) -> bool:
+        """Send what can be sent, now that a gradient is pending. Returns whether its optimizer was scheduled."""
+        self._arrivals.append((grads.optimizer_id, index))
+        queue = self._queues.get(grads.optimizer_id)
+        if queue is not None and index in queue.awaited:
+            self._take(queue, index, grads.pending.pop(index).tensor)
+        return queue is not None
+
+    def take_at_once(self, grads: ShardedGrads, index: int, gradient: torch.Tensor) -> bool:
+        """As making a gradient pending and then `arrive`, if it is awaited."""
+        queue = self._queues.get(grads.optimizer_id)
+        if queue is None or index not in queue.awaited or index in grads.pending:
+            return False
+        grads.slots.install(index)
+        self._arrivals.append((grads.optimizer_id, index))
+        self._take(queue, index, gradient)
+        return True
+
+    def finish(self, senders: list[ShardedGrads]) -> None:
+        """Send the rest, with what is pending in `senders`, and wait until all of it has been added."""
+        with self._channel.abort_on_error(_WHAT):
+            self._complete(senders)
+            reports = self._compare_reports(senders)
+            used = {key: self._received(key, report.sent) for key, report in reports.items()}
+            late = {key: to_flags(report.pending, len(used[key])) for key, report in reports.items() if report.pending}
+            self._queues = {key: ChunkQueue(self._grads[key], late[key], with_squares=False) for key in late}
+            self._chunks, self._next_chunk = [(q, chunk) for q in self._queues.values() for chunk in q.chunks], 0
+            self._complete(senders)
+            for key in late:
+                used[key] |= self._received(key, reports[key].pending)
+            self._review(used, reports)
+        self._channel.endpoint.set_unfinished(None)
+        for key in reports:
+            self._grads[key].show_present()
+
+    def _take(self, queue: ChunkQueue, index: int, gradient: torch.Tensor) -> None:
+        """Take a gradient, and send the chunks that waited for it alone."""
+        queue.take(index, gradient)
+        if queue is self._next_queue:
+            self._missing.discard(index)
+        if self._missing:
+            return
+        ready = self._next_chunk
+        while ready < len(self._chunks):
+            self._next_queue, chunk = self._chunks[ready]
+            if missing := self._next_queue.awaited.intersection(chunk.indices):
+                self._missing = missing
+                break
+            ready += 1
+        if ready > self._next_chunk:
+            with self._channel.abort_on_error(_WHAT):
+                self._send_until(ready)
+
+    def _send_until(self, stop: int) -> None:
+        """Chunks go in runs, because Python is slow once backward has emptied the cache."""
+        entries, self._next_chunk = self._chunks[self._next_chunk : stop], stop
+        for queue, run in itertools.groupby(entries, operator.itemgetter(0)):
+            queue.send([chunk for _, chunk in run])
+
+    def _complete(self, senders: list[ShardedGrads]) -> None:
+        for queue in self._queues.values():
+            if queue.grads in senders:
+                for index in sorted(queue.awaited & queue.grads.pending.keys()):
+                    queue.take(index, queue.grads.pending.pop(index).tensor)
+        self._send_until(len(self._chunks))
+        for queue in self._queues.values():
+            queue.finish()
+
+    def _compare_reports(self, senders: list[ShardedGrads]) -> dict[str, ReduceReport]:
+        """For each optimizer that any rank has a gradient for, the union of all ranks' reports."""
+        own, interleaved_otherwise = {}, False
+        if len(self._queues) > 1:
+            dues = {key: queue.grads.order.due for key, queue in self._queues.items()}
+            expected = [dues[key].get(index, 1.0) for key, index in self._arrivals if key in dues]
+            interleaved_otherwise = not all(map(operator.lt, expected, expected[1:]))
+        for key, grads in self._grads.items():
+            queue, size = self._queues.get(key), len(grads.params)
+            pending = grads.pending if grads in senders else ()
+            if queue is not None or pending:
+                taken = [] if queue is None else queue.taken
+                out_of_order = interleaved_otherwise or (bool(self._arrivals) and taken != list(grads.order.due))
+                own[key] = ReduceReport(to_mask(taken, size), to_mask(pending, size), out_of_order).to_json()
+        merged = self._channel.reduce(own, self._merge_reports, "the end of backward()")
+        return {key: ReduceReport.from_json(row) for key, row in merged.items()}
+
+    def _merge_reports(self, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        merged = {}
+        for key, grads in self._grads.items():
+            if any(key in own for own in by_rank):
+                reports = [ReduceReport.from_json(own[key]) if key in own else ReduceReport() for own in by_rank]
+                sent, pending, out_of_order = zip(*reports, strict=True)
+                union = partial(self._watch.add_stage, grads, self._progress)
+                merged[key] = ReduceReport(union(sent), union(pending), any(out_of_order)).to_json()
+        return merged
+
+    def _received(self, key: str, mask: int) -> Flags:
+        used = to_flags(mask, len(self._grads[key].params))
+        self._grads[key].shards.received(used, self._progress)
+        return used
+
+    def _review(self, used: dict[str, Flags], reports: dict[str, ReduceReport]) -> None:
+        """Learn a better order, if some optimizer's asks for it."""
+        orders = {key: self._grads[key].order for key in used}
+        if not np.any([order.count(used[key], reports[key].out_of_order) for key, order in orders.items()]):
+            return
+        own = list(dict.fromkeys(self._arrivals))
+        seen = self._channel.reduce(own, partial(max, key=len), "the order of gradients")
+        for key, order in orders.items():
+            order.learn({index: turn / len(seen) for turn, (owner, index) in enumerate(seen) if owner == key})
+
+
+def _due(entry: tuple[ChunkQueue, Chunk]) -> float:
+    queue, chunk = entry
+    return queue.grads.order.due[chunk.indices[-1]]

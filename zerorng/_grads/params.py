@@ -1,0 +1,97 @@
+"""One optimizer's parameters, and this rank's shard of each."""
+
+from dataclasses import dataclass
+
+import torch
+
+from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._plan.chunks import sum_dtype
+from zerorng._plan.partition import Partition
+
+REPLICATED, SPLIT, PARTIAL = PLACEMENTS = ("replicated", "split", "partial")
+TRAINABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ShardedParam:
+    """A parameter as it was when the optimizer took it, and this rank's shard of it: elements [start, stop).
+
+    Elements are counted in row-major order of the local tensor, whatever its strides; a complex one counts as two.
+    """
+
+    index: int  # in the optimizer's table, and in every table of tensors
+    tensor: torch.Tensor
+    name: str
+    group_index: int
+    placement: str  # under tensor parallelism
+    category: tuple[bool, bool]  # for the balance of shards: whether it was trainable, and whether it is split
+    shape: torch.Size  # of the local tensor
+    dtype: torch.dtype
+    device: torch.device
+    partition: Partition
+    start: int
+    stop: int
+    holds_state: bool  # This rank has a shard, or is the one that counts an empty parameter's steps.
+
+    @property
+    def real_dtype(self) -> torch.dtype:
+        return self.dtype.to_real()
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return sum_dtype(self.real_dtype)
+
+    @property
+    def needs_master(self) -> bool:
+        return self.dtype in (torch.float16, torch.bfloat16)
+
+    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's elements of a real, contiguous tensor of the parameter's size, as a flat view."""
+        return whole.view(-1)[self.start : self.stop]
+
+    def element_range(self, group_rank: int | None = None) -> tuple[int, int]:
+        """A rank's shard, by default this one's, in elements of the parameter's own dtype."""
+        start, stop = (self.start, self.stop) if group_rank is None else self.partition.bounds(group_rank)
+        return (start // 2, stop // 2) if self.dtype.is_complex else (start, stop)
+
+    def typed(self, real: torch.Tensor) -> torch.Tensor:
+        """A flat real tensor, seen as complex again if the parameter is."""
+        return torch.view_as_complex(real.view(-1, 2)) if self.dtype.is_complex else real
+
+    def as_param(self, local: torch.Tensor) -> torch.Tensor:
+        """A tensor of the local shape, spread over the tensor group as the parameter is."""
+        if not is_dtensor(self.tensor):
+            return local
+        from torch.distributed.tensor import DTensor
+
+        spread: DTensor = self.tensor  # type: ignore[assignment]
+        stride = torch.empty(spread.shape, device="meta").stride()
+        return DTensor.from_local(local, spread.device_mesh, spread.placements, shape=spread.shape, stride=stride)
+
+    def change(self) -> str | None:
+        """What to tell the user if the parameter is no longer the kind of tensor that it was."""
+        now = local_tensor(self.tensor)
+        if now.dtype == self.dtype and now.shape == self.shape and now.device == self.device:
+            return None
+        return (
+            f"{self.name} was {self.dtype} {tuple(self.shape)} on {self.device} when the optimizer was built, and is "
+            f"now {now.dtype} {tuple(now.shape)} on {now.device}. Convert, move or resize the model first, then "
+            "build the optimizer."
+        )
+
+    def require_unchanged(self, gradient: torch.Tensor) -> None:
+        """The part of `change` that is cheap enough for every gradient."""
+        if self.tensor.dtype is not self.dtype or gradient.device != self.device:
+            raise RuntimeError(self.change())
+
+
+# An optimizer's parameters, by index. Adding a group makes a new table, which is taken up once all ranks accept it.
+ParamTable = tuple[ShardedParam, ...]
+
+
+def real_numel(param: torch.Tensor) -> int:
+    return local_tensor(param).numel() * (2 if param.is_complex() else 1)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor

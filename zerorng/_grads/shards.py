@@ -1,0 +1,194 @@
+"""This rank's shards of the summed gradient."""
+
+import enum
+import math
+
+import numpy as np
+import torch
+
+from zerorng import _ops
+from zerorng._grads.params import SPLIT, ParamTable
+from zerorng._plan.masks import Flags, to_flags, where
+from zerorng._protocol import edits
+from zerorng._protocol.edits import Edit
+from zerorng._protocol.requests import Progress
+
+
+class Origin(enum.IntEnum):
+    """Where a parameter's gradient came from, if not from one loop over micro-batches, which goes by its id."""
+
+    NONE = 0
+    PLAIN = -1  # Backward passes outside any loop.
+    MIXED = -2
+
+
+class GradShards:
+    """This rank's shard of each parameter's gradient, summed over the replicas, in FP32 or wider.
+
+    The divisor that makes a sum a mean is applied once, by whoever reads it. All ranks make the same changes at the
+    same time, and each change moves `version` on.
+    """
+
+    def __init__(self, device: torch.device, replicas: int) -> None:
+        self._device = device
+        self.params: ParamTable = ()
+        self.version = 0
+        self.table = _ops.TensorTable(0, device)
+        self.present = np.zeros(0, dtype=bool)  # The parameters that have a gradient at all.
+        self._allocated = np.zeros(0, dtype=bool)
+        self._origins = np.zeros(0, dtype=np.int64)
+        self._divisors: dict[int, float] = {Origin.NONE: 1.0, Origin.PLAIN: float(replicas)}  # A loop's, at its end.
+        self.extend(())
+
+    def extend(self, new: ParamTable) -> None:
+        self.params += new
+        self.table.grow(len(self.params))
+        arrays = self.present, self._allocated, self._origins
+        self.present, self._allocated, self._origins = (np.pad(array, (0, len(new))) for array in arrays)
+        rows = [(param.index, param.start, param.stop - param.start, 0, 0) for param in self.params]
+        self._pieces = np.array(rows, dtype=np.int64).reshape(-1, 5)
+        # Squares of replicated and of split parameters, which a reduction adds up while the sums are in the cache.
+        is_split = np.array([param.placement == SPLIT for param in self.params], dtype=np.int64)
+        self._squares = _ops.Squares(2, self._device, is_split)
+        self._changed()
+
+    def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
+        """Where a reduction is to add these parameters' gradients. `received` must follow."""
+        new = where(covers & ~self._allocated)
+        for dtype in {self.params[index].sum_dtype for index in new}:
+            indices = [index for index in new if self.params[index].sum_dtype == dtype]
+            made = _ops.persistent_zeros(self._pieces[indices, 2].tolist(), dtype, self._device)
+            for index, tensor in zip(indices, made, strict=True):
+                self.table.put(index, tensor, self.params[index].start)
+        self._allocated |= covers
+        self._changed()
+        # The norm can ride along only if every block that has a gradient is written.
+        if with_squares and not (self.present & ~covers).any():
+            self._squares.clear()
+            self._has_squares = True
+        return _ops.Sums(self.table, ~self.present, self._squares if self._has_squares else None)
+
+    def received(self, used: Flags, at: Progress) -> None:
+        """Note that a reduction has added to the parameters in `used`."""
+        origin = at.loop_id if at.in_loop else Origin.PLAIN
+        clash = used & (self._origins != Origin.NONE) & (self._origins != origin)
+        self.present |= used
+        self._origins[used] = origin
+        self._origins[clash] = Origin.MIXED
+
+    def close_loop(self, loop_id: int, divisor: float) -> None:
+        """Give the divisor of the gradients that a loop has made."""
+        kept = {Origin.NONE, Origin.PLAIN, *np.unique(self._origins).tolist()}
+        self._divisors = {origin: old for origin, old in self._divisors.items() if origin in kept} | {loop_id: divisor}
+
+    def apply(self, edit: Edit) -> None:
+        chosen = to_flags(edit.mask, len(self.present)) & self.present
+        self._changed()
+        if edit.op in (edits.CLEAR, edits.ZERO):
+            self._origins[chosen] = Origin.NONE
+        if edit.op == edits.CLEAR:
+            self.present &= ~chosen
+            return
+        for index in where(chosen):
+            tensor = self.table[index]
+            if edit.op == edits.ZERO:
+                tensor.zero_()
+            elif edit.op == edits.MULTIPLY:
+                tensor.mul_(float(edit.value))
+            elif edit.op == edits.DIVIDE:
+                tensor.div_(float(edit.value))
+            else:
+                bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=tensor.dtype).item()
+                tensor.clamp_min_(bound) if edit.op == edits.AT_LEAST else tensor.clamp_max_(bound)
+
+    def overwrite(self, index: int, values: torch.Tensor) -> None:
+        self.table[index].copy_(values)
+        self._changed()
+
+    def is_from_loop(self, mask: int, loop_id: int) -> bool:
+        """Whether that loop has made the gradient of any of these parameters."""
+        return bool((self._origins[to_flags(mask, len(self.params))] == loop_id).any())
+
+    def divisor(self, index: int) -> float:
+        """What makes one parameter's sum a mean; NaN if nothing does."""
+        return self._divisors.get(self._origins.item(index), math.nan)
+
+    def problem(self) -> str | None:
+        """Why the gradient is not one well-defined mean, if it isn't."""
+        origins = set(self._origins[self.present].tolist()) - {Origin.NONE}
+        if Origin.MIXED in origins or len(origins) > 1:
+            return (
+                "The gradient mixes that of a microbatches() loop with gradients from outside it, which have another "
+                "divisor. Call optimizer.zero_grad() before each loop, and put every backward() inside the loop. "
+                "If you assign p.grad after a loop, assign it for every parameter."
+            )
+        if not origins <= self._divisors.keys():
+            return (
+                "The gradient comes from a microbatches() loop that was left before its end. Let the loop finish "
+                "on every rank, or call optimizer.zero_grad()."
+            )
+        return None
+
+    def common_divisor(self) -> float:
+        """The divisor of the whole gradient. It raises if that has a `problem`."""
+        if problem := self.problem():
+            raise RuntimeError(problem)
+        return self._divisors[int(next(iter(self._origins[self._origins != Origin.NONE]), Origin.NONE))]
+
+    def squares(self) -> _ops.Squares:
+        """This rank's squares of replicated and of split parameters, undivided."""
+        if not self._has_squares:
+            self._squares.clear()
+            _ops.sum_squares(self.table, self._present_pieces(), self._squares, self._squares.row_of)
+            self._has_squares = True
+        return self._squares
+
+    def powers(self, order: float) -> list[_ops.Total]:
+        """This rank's share of each parameter's norm of that order, in a form that `merge_powers` adds exactly."""
+        size = len(self.present)
+        if math.isinf(order):
+            extremes: list[_ops.Total] = [0.0 if order > 0 else math.inf] * size
+            for index in self._present_pieces()[:, 0].tolist():
+                extremes[index] = torch.linalg.vector_norm(self.params[index].typed(self.table[index]), order).item()
+            return extremes
+        squares, rows = _ops.Squares(size, self._device), np.arange(size)
+        if order == 2:
+            _ops.sum_squares(self.table, self._present_pieces(), squares, rows)
+            return squares.totals()
+        roots = _ops.TensorTable(size, self._device)
+        for piece in self._present_pieces():
+            index = int(piece[0])
+            param = self.params[index]
+            sizes = param.typed(self.table[index]).abs().double()
+            values = sizes.ne(0).double() if order == 0 else sizes.pow(order / 2)
+            if param.dtype.is_complex:
+                values = torch.stack([values, torch.zeros_like(values)], dim=1)
+            roots.put(index, values, param.start)
+            _ops.sum_squares(roots, piece[None], squares, rows)
+            roots.drop(index)
+        return squares.totals()
+
+    def norm(self, index: int, power: _ops.Total, order: float) -> float:
+        """The norm of the mean gradient, from all ranks' merged `powers`."""
+        if order == 0:
+            return float(round(_ops.sqrt_total(power) ** 2))
+        with np.errstate(all="ignore"):
+            norm = power if math.isinf(order) else np.float64(_ops.sqrt_total(power)) ** (2 / order)
+        return float(norm / self.divisor(index))
+
+    def _changed(self) -> None:
+        self.version += 1
+        self._has_squares = False
+
+    def _present_pieces(self) -> _ops.Int64s:
+        return self._pieces[self.present & (self._pieces[:, 2] > 0)]
+
+
+def merge_powers(shares: list[list[_ops.Total]], order: float) -> list[_ops.Total]:
+    """Combine several ranks' `powers`."""
+    if math.isinf(order):
+        return list((np.max if order > 0 else np.min)(shares, axis=0).tolist())
+    merged = shares[0]
+    for share in shares[1:]:
+        merged = list(map(_ops.add_totals, merged, share))
+    return merged

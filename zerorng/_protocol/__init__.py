@@ -1,0 +1,1 @@
+"""How ranks agree on which collective comes next. No tensors."""

@@ -1,0 +1,95 @@
+"""Deciding what the ranks do next, from what each of them requests. Pure: every rank reaches the same answer.
+
+The request of the rank that is furthest behind is granted, and the ranks that are ahead take part with nothing to
+add. So a step happens only once every backward pass before it has.
+"""
+
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+from zerorng._errors import RankMismatchError
+from zerorng._messages import name_ranks
+from zerorng._protocol import edits
+from zerorng._protocol.requests import Decision, Joined, Progress, Proposal, Read, Reduce, Step
+from zerorng.comm._control.differences import different_calls, require_equal
+
+
+class GradientConflict(RankMismatchError):
+    """The error for a gradient that has no single right value any more. Every rank discards it."""
+
+
+class _Party(NamedTuple):
+    """Ranks that made the same proposal: the first few of them, and how many there are."""
+
+    proposal: Proposal
+    ranks: list[int]
+    size: int
+
+
+def decide(distinct: list[list[Any]], own: Proposal) -> Decision:
+    """The decision, given `group_equal` of all ranks' proposals as JSON."""
+    parties = [_Party(Proposal.from_json(row), ranks, size) for row, ranks, size in distinct]
+    if fault := next((party.proposal.fault for party in parties if party.proposal.fault), None):
+        raise GradientConflict(fault)
+    live = [key for key in parties[0].proposal.logs if all(key in party.proposal.logs for party in parties)]
+
+    # When all have joined, the ranks that have only just done so know the last edits.
+    active = [party for party in parties if not isinstance(party.proposal.request, Joined)]
+    active = active or [party for party in parties if party.proposal.request == Joined(is_last=True)]
+    if served := [party for party in active if isinstance(party.proposal.request, Reduce | Read)]:
+        leader = min(served, key=lambda party: _advancement(party.proposal, live))
+    else:
+        leader = max(active, key=lambda party: _advancement(party.proposal, live))
+        _require_same_call(active, parties)
+    _require_edits(leader, active, live)
+
+    request, progress, logs, _ = leader.proposal
+    chosen = Proposal(request, progress, {key: logs[key] for key in live})
+    if isinstance(request, Reduce):
+        asked = [party.proposal.request for party in served if _is_granted(party.proposal, chosen)]
+        wanted = {key for each in asked if isinstance(each, Reduce) for key in each.optimizer_ids}
+        request = Reduce([key for key in live if key in wanted])
+    return Decision(request, progress, chosen.logs, _is_granted(own, chosen))
+
+
+def _is_granted(own: Proposal, chosen: Proposal) -> bool:
+    if own.request.call != chosen.request.call:
+        return False
+    if any(edits.after(log, own.logs[key]) != [] for key, log in chosen.logs.items()):
+        return False
+    if isinstance(own.request, Reduce):
+        return own.progress == chosen.progress
+    return not isinstance(own.request, Read) or own.request == chosen.request
+
+
+def _advancement(proposal: Proposal, live: list[str]) -> tuple[int, Progress, int]:
+    """How far a rank's program has come: edits and progress only grow as it runs.
+
+    At the same point a read waits for others' backward passes, and one that leads to an edit for their other reads.
+    """
+    edited = sum(edit.mask.bit_count() for key in live for edit in proposal.logs[key])
+    return edited, proposal.progress, 1 + proposal.request.to_edit if isinstance(proposal.request, Read) else 0
+
+
+def _require_same_call(active: list[_Party], everyone: list[_Party]) -> None:
+    first = active[0].proposal.request
+    present = active if isinstance(first, Step | Joined) else everyone
+    if any(party.proposal.request.call != first.call for party in present):
+        raise different_calls([[proposal.request.call, ranks, size] for proposal, ranks, size in present])
+    facts = [[getattr(proposal.request, "facts", None), ranks, size] for proposal, ranks, size in active]
+    require_equal(facts, first.call, "Make it the same on every rank.")
+
+
+def _require_edits(leader: _Party, active: list[_Party], live: list[str]) -> None:
+    for party, key in itertools.product(active, live):
+        ours, theirs = leader.proposal.logs[key], party.proposal.logs[key]
+        if edits.after(ours, theirs) is None:
+            same = len(list(itertools.takewhile(bool, map(operator.eq, ours, theirs))))
+            raise GradientConflict(
+                f"Ranks treated the gradient differently: {name_ranks(leader.ranks, leader.size)} did "
+                f"{edits.describe(ours[same:])}, but {name_ranks(party.ranks, party.size)} did "
+                f"{edits.describe(theirs[same:])}. "
+                "The gradient is shared, so every rank must clear, clip, scale and assign it alike. If a rank "
+                "may have no gradient of its own, clip with max_grad_norm=. The gradient has been discarded."
+            )

@@ -1,0 +1,104 @@
+"""What a rank can ask of the others, and how far its program has come."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from zerorng._protocol.edits import Edit
+
+
+class Progress(NamedTuple):
+    """A point in the program, as far as loops over micro-batches go. A later point compares greater."""
+
+    loop_id: int = 0  # How many loops have started.
+    has_ended: bool = True  # Whether the last of them has.
+    lap: int = 0  # How many of this rank's micro-batches came before, in a loop that has not.
+
+    @property
+    def in_loop(self) -> bool:
+        return not self.has_ended
+
+    def is_beside(self, other: Progress) -> bool:
+        """Whether no loop starts or ends between the two points."""
+        return self[:2] == other[:2]
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """A request to reduce-scatter a backward pass's gradients. These optimizers' chunks go out while it runs."""
+
+    optimizer_ids: list[str]
+    call = "backward()"
+
+
+@dataclass(frozen=True)
+class Read:
+    """A request for the values of one parameter's gradient, or else for every parameter's norm of one order."""
+
+    optimizer_id: str
+    index: int | None = None
+    norm_order: float = 2.0
+    to_edit: bool = False  # The rank is about to clip or unscale by the answer.
+    call = "a read of the gradient"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A request to step. `facts` are the optimizer's id and its hyperparameters, or this rank's refusal."""
+
+    facts: dict[str, Any]
+    call = "optimizer.step()"
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The request of a rank that has run out of data. It `is_last` if it has served nobody since."""
+
+    is_last: bool
+    call = "the end of zerorng.join()"
+    facts = None
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """A request for any other call that every rank must make, with equal `facts`."""
+
+    call: str
+    facts: dict[str, Any] | None = None
+
+
+# Any rank serves a Reduce or a Read for its peers. A joined rank also serves a Step.
+Request = Reduce | Read | Step | Joined | Barrier
+_KINDS = {kind.__name__: kind for kind in (Reduce, Read, Step, Joined, Barrier)}
+
+
+class Proposal(NamedTuple):
+    """What one rank sends to an agreement."""
+
+    request: Request
+    progress: Progress
+    logs: dict[str, list[Edit]]  # The edits not yet made, for each optimizer that the rank has.
+    fault: str | None = None  # A misuse that all ranks must raise.
+
+    def to_json(self) -> list[Any]:
+        logs = {key: [[edit.op, edit.value, hex(edit.mask)] for edit in log] for key, log in self.logs.items()}
+        return [type(self.request).__name__, list(vars(self.request).values()), self.progress, logs, self.fault]
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> Proposal:
+        kind, fields, progress, logs, fault = row
+        logs = {key: [Edit(op, value, int(mask, 16)) for op, value, mask in log] for key, log in logs.items()}
+        return cls(_KINDS[kind](*fields), Progress(*progress), logs, fault)
+
+
+class Decision(NamedTuple):
+    """What all ranks do next: make the edits in `logs`, then carry out `request`.
+
+    `logs` names only the optimizers that every rank still has. All but `is_granted` is equal on every rank.
+    """
+
+    request: Request
+    progress: Progress
+    logs: dict[str, list[Edit]]
+    is_granted: bool  # It is what this rank asked for, and not a peer's request to be served first.

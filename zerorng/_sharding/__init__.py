@@ -1,1 +1,0 @@
-"""Who owns which elements, and how a gradient gets from autograd to its owner."""

@@ -1,0 +1,253 @@
+"""One rank's end of the control connections, and the thread that listens to them."""
+
+import contextlib
+import multiprocessing.util
+import selectors
+import socket
+import sys
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from zerorng._errors import PeerError, PeerTimeoutError
+from zerorng._messages import name_ranks
+from zerorng.comm._control import wire
+
+ROOT = 0  # The group rank that every other is connected to.
+POLL_S = 0.1
+_ROLL_CALL_S = 0.5
+_SEND_S = 60.0
+_AFTER_A_DEATH = "See its own output for the cause, then restart the job from its last checkpoint."
+
+# Events besides messages: any rank has failed; the program is ending without an error; the endpoint is closing.
+FAILURE, EXIT, CLOSE = "failure", "exit", "close"
+
+
+class Endpoint:
+    """One rank's control connections to a set of ranks, with all their state: the inbox, the failure, who has left.
+
+    Its thread listens whatever the main thread is doing. It queues data, and deals with a peer's death and with the
+    roll call after a timeout. Every message is `[kind, *arguments]`, and a kind that `_handle` does not know goes to a
+    subscriber. The root posts to itself as to any other rank. Failure is final.
+    """
+
+    def __init__(
+        self, ranks: tuple[int, ...], rank: int, token: str, connections: dict[int, wire.Connection], timeout_s: float
+    ) -> None:
+        self.ranks, self.rank, self.group_rank = ranks, rank, ranks.index(rank)
+        self.token, self.default_timeout_s = token, timeout_s
+        self.closed = self.root_is_gone = False
+        self._connections = connections  # by group rank
+        self._changed = threading.Condition()  # Notified after every message.
+        self._inbox: dict[int, deque[Any]] = defaultdict(deque)
+        self._left: set[int] = set()
+        self._waiting_for: str | None = None
+        self._unfinished: str | None = None
+        self._whereabouts: dict[int, str | None] = {}
+        self._failure: tuple[str, bool] | None = None
+        self._subscribers: dict[str, list[Callable[..., object]]] = defaultdict(list)
+        self._thread = threading.Thread(target=self._listen, name="zerorng-control", daemon=True)
+        if connections:
+            self._alarm, self._bell = map(wire.track, socket.socketpair())
+            self._thread.start()
+        # Unlike atexit, this also runs in a child of multiprocessing, and never in a forked DataLoader worker.
+        self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def subscribe(self, event: str, react: Callable[..., object]) -> None:
+        """Call `react` once at each such event or kind of message. Only at EXIT and CLOSE may it wait."""
+        if react not in self._subscribers[event]:
+            self._subscribers[event].append(react)
+
+    def set_unfinished(self, what: str | None) -> None:
+        """Name an exchange that peers would wait on for ever if this rank's program ended now."""
+        self._unfinished = what
+
+    def post(self, group_rank: int, *message: Any) -> None:
+        """Send to one rank. A broken connection is left for the listening thread to report."""
+        if group_rank == self.group_rank:
+            self._handle(group_rank, list(message))
+        else:
+            self._send([group_rank], message)
+
+    def tell_others(self, *message: Any) -> None:
+        """Send to every rank that this one is connected to."""
+        self._send(list(self._connections), message)
+
+    def receive(self, senders: range, what: str, timeout_s: float) -> list[Any]:
+        """The next data from each of these group ranks."""
+        missing = list(senders)
+
+        def all_here() -> bool:
+            while missing and self._inbox[missing[-1]]:
+                missing.pop()
+            if gone := [self.ranks[sender] for sender in self._left if sender in senders and not self._inbox[sender]]:
+                self.fail(
+                    f"The program has ended on {name_ranks(gone)} while others wait for {what}. Make the same "
+                    "calls on every rank; if data runs out early on some, train inside `with zerorng.join():`."
+                )
+            return not missing
+
+        self.wait(lambda seconds: self.pause(all_here, seconds), what, timeout_s)
+        return [self._inbox[sender].popleft() for sender in senders]
+
+    def pause(self, condition: Callable[[], bool], seconds: float) -> bool:
+        """Block until a message makes `condition` true, a rank fails or the time is up. Returns the condition."""
+        with self._changed:
+            self._changed.wait_for(lambda: condition() or self.failed, seconds)
+            return condition()
+
+    def wait(self, poll: Callable[[float], bool], what: str, timeout_s: float) -> None:
+        """Call `poll(seconds it may block)` until it is true. Raise when a peer fails, or at the timeout."""
+        deadline = time.monotonic() + timeout_s
+        self._waiting_for = what
+        try:
+            while not poll(POLL_S):
+                self.check()
+                if time.monotonic() > deadline:
+                    self._blame(f"Rank {self.rank} waited {timeout_s:g} s for {what}.")
+        finally:
+            self._waiting_for = None
+
+    def fail(self, message: str, timed_out: bool = False) -> None:
+        """Record the first failure, and pass it on."""
+        with self._changed:
+            if self._failure is None:
+                self._failure = (message, timed_out)
+                self.tell_others("failed", message, timed_out)
+                self._publish(FAILURE)
+                self._changed.notify_all()
+
+    def abort(self, what: str, error: BaseException) -> None:
+        """Tell the peers that this rank won't finish `what`."""
+        self.fail(
+            f"Rank {self.rank} stopped during {what} with {error!r}, so the ranks are out of step. "
+            "Restart from the last checkpoint."
+        )
+
+    def check(self) -> None:
+        """Raise if any rank has failed."""
+        if self._failure is not None:
+            message, timed_out = self._failure
+            raise (PeerTimeoutError if timed_out else PeerError)(message)
+
+    def explain(self, error: Exception) -> None:
+        """Raise the failure behind a transport's error, if news of one arrives soon."""
+        self.pause(lambda: False, 2.0)
+        try:
+            self.check()
+        except PeerError as failure:
+            raise failure from error
+
+    def close(self) -> None:
+        """Release the sockets and the thread. Peers that still wait for this rank raise."""
+        if self.closed:
+            return
+        self.closed = True
+        self._at_exit.cancel()
+        self.tell_others("leaving")
+        self._publish(CLOSE)
+        self._subscribers.clear()  # They refer back to this, and would keep their memory until a collection.
+        if self._connections:
+            self._bell.close()
+            self._thread.join()
+            self._alarm.close()
+        for connection in self._connections.values():
+            connection.close()
+        self._failure = self._failure or ("This rank has closed its connection to the others.", False)
+
+    def _exit(self) -> None:
+        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
+            self.abort("its program", error)
+        elif self._unfinished is not None:
+            self.abort(self._unfinished, SystemExit())
+        else:
+            self._publish(EXIT)
+        self.close()
+
+    def _blame(self, complaint: str) -> None:
+        """Find out who is late, tell everyone, and raise."""
+        self.post(ROOT, "roll_call")
+        self.pause(lambda: len(self._whereabouts) == len(self.ranks), _ROLL_CALL_S)
+        self.post(ROOT, "blame", complaint)
+        self.pause(lambda: False, _ROLL_CALL_S)
+        self.fail(_describe_lateness(complaint, [], [self.ranks[ROOT]]), timed_out=True)
+        self.check()
+
+    def _publish(self, event: str, *arguments: Any) -> None:
+        for react in self._subscribers[event]:
+            react(*arguments)
+
+    def _send(self, group_ranks: list[int], message: Any) -> None:
+        frame = wire.encode(message)
+        for group_rank in group_ranks:
+            with contextlib.suppress(OSError):
+                self._connections[group_rank].send(frame)
+
+    def _listen(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._alarm, selectors.EVENT_READ)
+            for group_rank, connection in self._connections.items():
+                connection.socket.settimeout(_SEND_S)
+                selector.register(connection.socket, selectors.EVENT_READ, group_rank)
+            while True:
+                for key, _ in selector.select():
+                    if key.data is None:
+                        return
+                    try:
+                        messages = self._connections[key.data].receive_ready()
+                    except OSError:
+                        selector.unregister(key.fileobj)
+                        messages = [["gone"]]
+                    for message in messages:
+                        self._handle(key.data, message)
+
+    def _handle(self, sender: int, message: list[Any]) -> None:
+        with self._changed:
+            match message:
+                case ["data", data]:
+                    self._inbox[sender].append(data)
+                case ["failed", text, timed_out]:
+                    self.fail(text, timed_out)
+                case ["leaving"]:
+                    self._left.add(sender)
+                case ["gone"]:
+                    self.root_is_gone |= sender == ROOT
+                    if sender not in self._left:
+                        self.fail(f"The process of rank {self.ranks[sender]} died. {_AFTER_A_DEATH}")
+                case ["roll_call"] if not self._whereabouts:
+                    self._whereabouts[ROOT] = self._waiting_for
+                    self.tell_others("where")
+                case ["where"]:
+                    self.post(ROOT, "here", self._waiting_for)
+                case ["here", waiting_for]:
+                    self._whereabouts[sender] = waiting_for
+                case ["blame", complaint]:  # The late ranks were not waiting themselves, or did not answer.
+                    silent = [rank for peer, rank in enumerate(self.ranks) if peer not in self._whereabouts]
+                    busy = [self.ranks[peer] for peer, doing in self._whereabouts.items() if doing is None]
+                    self.fail(_describe_lateness(complaint, busy, silent), timed_out=True)
+                case [kind, *arguments]:
+                    self._publish(kind, sender, *arguments)
+            self._changed.notify_all()
+
+
+def _describe_lateness(complaint: str, busy: list[int], silent: list[int]) -> str:
+    """The message of a timeout."""
+    parts = [complaint]
+    if busy:
+        parts.append(
+            f"Late: {name_ranks(busy)}, running but elsewhere. Make the same calls on every rank, with no "
+            "collective in between that only some have reached, whether your own or that of an optimizer on another "
+            "process group. If the rank is only slow, raise `timeout`."
+        )
+    if silent:
+        parts.append(f"No answer from {name_ranks(silent)}: the process is stopped, or the link to it is cut.")
+    if not busy and not silent:
+        parts.append("Every rank is waiting, so the link that carries tensors is cut or too slow for `timeout`.")
+    return " ".join(parts)

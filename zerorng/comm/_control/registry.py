@@ -1,0 +1,47 @@
+"""This process's open channels, by name and ranks."""
+
+import hashlib
+import weakref
+from collections import Counter
+
+import torch.distributed as dist
+
+from zerorng._compat.distributed import default_store, group_timeout
+from zerorng._layout import world
+from zerorng.comm._control import rendezvous
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.endpoint import Endpoint
+
+_open: dict[tuple[str, tuple[int, ...]], Endpoint] = {}
+_opened: Counter[tuple[str, tuple[int, ...]]] = Counter()
+_job: weakref.ref[dist.ProcessGroup] | None = None
+
+
+def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | None = None) -> Channel:
+    """The channel called `name` among `ranks`. The first call connects them, so all of them must make it."""
+    global _job
+    job = dist.group.WORLD if dist.is_initialized() else None
+    if job is not None and (_job is None or _job() is not job):
+        _open.clear()
+        _opened.clear()
+        _job = weakref.ref(job)
+    endpoint = _open.get((name, ranks))
+    if endpoint is not None and len(ranks) > 1 and not endpoint.closed:
+        endpoint.check()  # Connecting afresh would mean waiting for a rank that may be dead.
+    if endpoint is None or endpoint.failed:
+        _opened[name, ranks] += 1
+        key = f"zerorng/{name}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}/{_opened[name, ranks]}"
+        rank, default_s = world()[0], group_timeout(job).total_seconds()
+        met = rendezvous.connect(default_store(), key, ranks, rank, timeout_s or default_s) if ranks[1:] else ("", {})
+        endpoint = _open[name, ranks] = Endpoint(ranks, rank, *met, default_s)
+    return Channel(endpoint, timeout_s)
+
+
+def is_current(endpoint: Endpoint) -> bool:
+    """Whether an endpoint works, and does not belong to a process group that has since been destroyed."""
+    return not endpoint.failed and (len(endpoint.ranks) == 1 or (dist.is_initialized() and endpoint in _open.values()))
+
+
+def world_channel(timeout_s: float | None = None) -> Channel:
+    """The main channel among all ranks."""
+    return open_channel(tuple(range(world()[1])), timeout_s=timeout_s)

@@ -1,0 +1,89 @@
+"""Connecting a set of ranks: every rank to the first, which is the root."""
+
+import contextlib
+import json
+import secrets
+import time
+
+import torch.distributed as dist
+
+from zerorng._errors import PeerTimeoutError
+from zerorng._messages import name_ranks
+from zerorng.comm._control import wire
+from zerorng.comm._control.wire import Connection
+
+_ADVICE = (
+    "Every rank must make this call. If all do, check that the hosts can reach each other over TCP, "
+    "and name their interface in GLOO_SOCKET_IFNAME."
+)
+
+Met = tuple[str, dict[int, Connection]]  # The job's token, and this rank's connections by their peers' group ranks.
+
+
+def connect(store: dist.Store, key: str, ranks: tuple[int, ...], rank: int, timeout_s: float) -> Met:
+    """Meet the other `ranks` through `key` in the store."""
+    host = wire.reachable_address()  # On every rank, so that all refuse an interface that is misnamed.
+    if rank == ranks[0]:
+        return _accept(store, key, ranks, host, timeout_s)
+    deadline = time.monotonic() + timeout_s
+    pause_s = 0.002
+    while time.monotonic() < deadline:
+        # A restarted job may find the key of the attempt before it, until the new root overwrites it.
+        if store.check([key]):
+            root, token = json.loads(store.get(key))
+            with contextlib.suppress(OSError, ValueError):
+                connection = Connection.dial(root, token, ranks.index(rank), min(timeout_s, 10.0))
+                if connection.receive() == "welcome":
+                    return token, {0: connection}
+        time.sleep(pause_s := min(2 * pause_s, 0.1))
+    raise PeerTimeoutError(f"zerorng waited {timeout_s:g} s for rank {ranks[0]} to connect. {_ADVICE}")
+
+
+def _accept(store: dist.Store, key: str, ranks: tuple[int, ...], host: str, timeout_s: float) -> Met:
+    wire.allow_connections(len(ranks))
+    token, connections = secrets.token_hex(16), dict[int, Connection]()
+    deadline = time.monotonic() + timeout_s
+    with wire.listen(host) as listener:
+        store.set(key, json.dumps([listener.getsockname()[:2], token]))
+        while len(connections) < len(ranks) - 1:
+            listener.settimeout(max(deadline - time.monotonic(), 1e-3))
+            try:
+                caller = Connection.answer(listener, token)
+            except TimeoutError:
+                late = name_ranks([rank for peer, rank in enumerate(ranks) if peer and peer not in connections])
+                message = f"zerorng waited {timeout_s:g} s for {late} to connect. {_ADVICE}"
+                for connection in connections.values():
+                    with contextlib.suppress(OSError):
+                        connection.send(wire.encode(["failed", message, True]))
+                raise PeerTimeoutError(message) from None
+            if caller is not None:
+                connection, group_rank = caller
+                connections[group_rank] = connection
+                connection.send(wire.encode("welcome"))
+    store.delete_key(key)
+    return token, connections
+
+
+def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of `store` that no earlier attempt at this job has written to.
+
+    After a restart, torchrun's store still holds the addresses of the ranks that died, and its hosts need not agree on
+    how many restarts there were. So rank 0 draws a prefix, and gives it to each rank under a name that the rank drew.
+    """
+    drawn = secrets.token_hex(16)
+    if rank != 0:
+        store.set(f"zerorng/hello/{rank}", drawn)
+        fresh = dist.PrefixStore(store.get(f"zerorng/welcome/{drawn}").decode(), store)
+        fresh.set(f"here/{rank}", "")
+        return fresh
+    fresh, missing = dist.PrefixStore(drawn, store), list(range(1, size))
+    timeout = dist.constants.default_pg_timeout
+    deadline = time.monotonic() + timeout.total_seconds()
+    while missing := [other for other in missing if not fresh.check([f"here/{other}"])]:
+        if time.monotonic() > deadline:
+            raise PeerTimeoutError(f"zerorng.init() waited {timeout} for {name_ranks(missing)}. {_ADVICE}")
+        for other in missing:
+            if store.check([f"zerorng/hello/{other}"]):
+                store.set(f"zerorng/welcome/{store.get(f'zerorng/hello/{other}').decode()}", drawn)
+        time.sleep(0.01)
+    return fresh

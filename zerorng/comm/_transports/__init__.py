@@ -1,0 +1,1 @@
+"""The transports, which move chunks of gradients and parameters between replicas."""

@@ -1,0 +1,69 @@
+"""What a transport is, and that of a single rank.
+
+A chunk has one segment for each rank. In a *reduce-scatter* every rank fills all segments, and rank r adds up
+everyone's segment r. In an *all-gather* rank r fills segment r, and everyone receives all segments.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from zerorng import _ops
+from zerorng._plan.chunks import Chunk
+
+
+class TransportUnavailable(Exception):
+    """The reason why a transport can't be used. All ranks raise it, with the same words."""
+
+
+class Handle(NamedTuple):
+    """An all-gather that has been started. After `wait`, the current stream sees its result."""
+
+    wait: Callable[[], None]
+
+
+class Transport(Protocol):
+    """What moves one optimizer's chunks between the replicas.
+
+    All ranks give it the same chunks in the same order, none of them empty. At most IN_FLIGHT are on their way.
+    """
+
+    name: str
+    chunk_bytes: int
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+        """Start these chunks. `source` is not read after the call, and `sums` is complete after `drain`."""
+
+    def drain(self) -> None:
+        """Finish the chunks in flight."""
+
+    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+        """Start to apply `update` to this rank's segments, each just before it is sent, and to receive the others.
+
+        Nothing else may use `table` or this transport until the handle has been waited for.
+        """
+
+
+class Alone:
+    """The transport of a single rank: nothing moves, so chunks only set how long a small gradient waits."""
+
+    name = "none"
+
+    def __init__(self, device: torch.device, chunk_bytes: int) -> None:
+        self.chunk_bytes = chunk_bytes
+        self._no_buffer = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in (torch.float, torch.double)}
+        self._own_row = np.array([-1])
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+        for chunk in chunks:
+            sums.add(chunk.pieces, self._no_buffer[chunk.sum_dtype], self._own_row, source)
+
+    def drain(self) -> None:
+        pass
+
+    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+        if update is not None and chunks:
+            update.apply(np.concatenate([chunk.pieces for chunk in chunks]))
+        return Handle(self.drain)

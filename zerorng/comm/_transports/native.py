@@ -1,0 +1,58 @@
+"""Chunks between CPU ranks over a native link, with waits that end when a peer fails or at the timeout."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from zerorng import _ops
+from zerorng._errors import PeerError
+from zerorng._plan.chunks import Chunk
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.endpoint import POLL_S
+from zerorng.comm._transports.base import Handle
+
+_GRADIENTS, _PARAMETERS = "a chunk of gradients", "a chunk of parameters"
+
+
+class NativeTransport:
+    """A transport over a link in C++: shared memory or sockets. A link that has failed is closed for good."""
+
+    def __init__(self, name: str, link: _ops.Link, channel: Channel, chunk_bytes: int) -> None:
+        self.name, self.chunk_bytes, self._link, self._channel = name, chunk_bytes, link, channel
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+        queue = partial(self._link.queue_scatter, [(chunk.pieces, chunk.sum_dtype) for chunk in chunks], source, sums)
+        self._advance(_GRADIENTS, queue, drain=False)
+
+    def drain(self) -> None:
+        self._advance(_GRADIENTS, lambda: None, drain=True)
+
+    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+        # The calling thread does a link's work, so all of it is done in the wait.
+        queue = partial(self._link.queue_gather, [(chunk.pieces, chunk.dtype) for chunk in chunks], table, update)
+        return Handle(partial(self._advance, _PARAMETERS, queue, drain=True))
+
+    def _advance(self, what: str, queue: Callable[[], None], drain: bool) -> None:
+        """Queue chunks and move them. The timeout is for each wait, and starts again whenever a chunk has moved."""
+        left = 0
+
+        def has_moved(seconds: float) -> bool:
+            nonlocal left
+            before, left = left, self._link.advance(drain=drain, seconds=seconds)
+            return left < before
+
+        self._channel.endpoint.check()
+        try:
+            queue()
+            left = self._link.advance(drain=drain, seconds=POLL_S)
+            while left:
+                self._channel.wait(has_moved, what)
+        except BaseException as error:
+            self._link.close()
+            if not isinstance(error, _ops.BrokenLinkError):
+                raise
+            group_rank, reason = error.args
+            self._channel.endpoint.explain(error)
+            raise PeerError(
+                f"The connection to rank {self._channel.ranks[group_rank]} broke during {what}: {reason}. "
+                "Check the network, then restart from the last checkpoint."
+            ) from error

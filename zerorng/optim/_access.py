@@ -1,0 +1,79 @@
+"""All that checkpoints, integrations and commands may know of a sharded optimizer, and do to it."""
+
+from typing import Any
+
+import torch
+
+from zerorng._engine.registry import live_engines
+from zerorng._grads.lifecycle import Status
+from zerorng._grads.params import ParamTable
+from zerorng.optim import _param_groups, _state_dict
+from zerorng.optim._param_groups import Group
+from zerorng.optim._runtime import Config, Runtime
+from zerorng.optim._state import StateShard as StateShard
+from zerorng.optim._state_dict import CLOCK as CLOCK
+from zerorng.optim._state_dict import SEED as SEED
+from zerorng.optim._state_format import MASTER as MASTER
+from zerorng.optim._state_format import StateFormat
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether this is a sharded optimizer, or a framework's proxy for one. The other functions take either."""
+    return _find(value) is not None
+
+
+def config(optimizer: Any) -> Config:
+    return _runtime(optimizer).config
+
+
+def params(optimizer: Any) -> ParamTable:
+    return _runtime(optimizer).state.params
+
+
+def state_format(optimizer: Any) -> StateFormat:
+    """It raises if the optimizer is closed or broken, as do the functions that read and write its state."""
+    return _runtime(optimizer).parts(Status.DETACHED).updater.format
+
+
+def export_state(optimizer: Any) -> tuple[list[Group], list[StateShard]]:
+    """A copy of the groups, with numbers for parameters, and this rank's live shard of each parameter's state."""
+    return _param_groups.numbered(_runtime(optimizer).param_groups), _runtime(optimizer).state.export()
+
+
+def groups_to_load(optimizer: Any, saved: list[Group]) -> list[Group]:
+    """The groups that loading `saved` would give. It raises if they don't fit, and changes nothing."""
+    return _state_dict.groups_to_load(_runtime(optimizer), saved)
+
+
+def install_state(optimizer: Any, groups: list[Group], shards: list[StateShard]) -> None:
+    """Replace the groups' values and this rank's state. All ranks must have agreed to."""
+    _state_dict.install(_runtime(optimizer), groups, shards)
+
+
+def detach(optimizer: Any, reason: str) -> None:
+    """Take the optimizer's hooks off its parameters, without waiting for other ranks. It can still be saved."""
+    _runtime(optimizer).detach(reason)
+
+
+def held_parameters() -> set[int]:
+    """The `id` of every parameter that some sharded optimizer trains."""
+    return {id(param.tensor) for engine in live_engines() for grads in engine.grads for param in grads.params}
+
+
+def shortest_timeout_s() -> float | None:
+    """The shortest timeout of any sharded optimizer that trains."""
+    return min((engine.channel.timeout_s for engine in live_engines()), default=None)
+
+
+def _find(value: Any) -> Runtime | None:
+    while isinstance(value, torch.optim.Optimizer):
+        if isinstance(runtime := getattr(value, "_runtime", None), Runtime):
+            return runtime
+        value = getattr(value, "optimizer", None)
+    return None
+
+
+def _runtime(optimizer: Any) -> Runtime:
+    if (runtime := _find(optimizer)) is None:
+        raise TypeError(f"{type(optimizer).__name__} is not a zerorng optimizer.")
+    return runtime

@@ -1,0 +1,67 @@
+"""Writing every rank's updated shards into the parameters."""
+
+import torch
+
+from zerorng import _ops
+from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._grads.comms import Comms
+from zerorng._grads.params import ParamTable, as_real
+from zerorng._plan.chunks import Chunk
+from zerorng.comm._transports.base import Handle
+
+
+class ParamGather:
+    """The all-gather of one optimizer's parameters, and `table`, their memory as the kernels see it.
+
+    A step calls `open`, updates through `table`, and calls `start`. Nothing may read the parameters from then until
+    the handle has been waited for.
+    """
+
+    def __init__(self, comms: Comms) -> None:
+        self._comms = comms
+        self.table = _ops.TensorTable(0, comms.device)
+        self._tensors: list[torch.Tensor] = []
+        self._addresses: list[int] = []
+        self._has_dtensors = False
+        self._open: list[int] = []
+        self._staged: list[int] = []  # Parameters that are not contiguous, for which `table` holds a copy.
+
+    def extend(self, new: ParamTable) -> None:
+        self._tensors += [param.tensor for param in new]
+        self._addresses += [-1] * len(new)
+        self._has_dtensors = any(map(is_dtensor, self._tensors))
+        self.table.grow(len(self._tensors))
+
+    def moved(self) -> list[int]:
+        """The parameters that `table` does not point at, as after `p.data = ...`."""
+        tensors = list(map(local_tensor, self._tensors)) if self._has_dtensors else self._tensors
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if addresses == self._addresses and all(map(torch.Tensor.is_contiguous, tensors)):
+            return []
+        places = zip(tensors, addresses, self._addresses, strict=True)
+        return [index for index, (tensor, now, was) in enumerate(places) if now != was or not tensor.is_contiguous()]
+
+    def open(self, indices: list[int]) -> None:
+        """Point `table` at where these parameters are now."""
+        self._open, self._staged = indices, []
+        for index in sorted(set(indices).intersection(self.moved())):
+            local = local_tensor(self._tensors[index]).detach()
+            self.table.put(index, as_real(local.contiguous()))
+            self._addresses[index] = local.data_ptr() if local.is_contiguous() else -1
+            if not local.is_contiguous():
+                self._staged.append(index)
+
+    def start(self, chunks: list[Chunk], update: _ops.Update | None) -> Handle:
+        """Start to apply `update` to this rank's part of the open parameters' chunks, and to gather them."""
+        arriving = self._comms.transport.all_gather(chunks, self.table, update)
+        self._comms.traffic.gathered(chunks)
+
+        def wait() -> None:
+            arriving.wait()
+            for index in self._staged:
+                as_real(local_tensor(self._tensors[index]).detach()).copy_(self.table[index])
+                self.table.drop(index)
+            # As after torch's own step, a graph that saved the old weights must refuse to run backward.
+            torch.autograd.graph.increment_version([self._tensors[index] for index in self._open])
+
+        return Handle(wait)

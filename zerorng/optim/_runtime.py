@@ -1,0 +1,112 @@
+"""What a sharded optimizer is made of, and how it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from zerorng._engine.engine import Engine
+from zerorng._engine.hooks import GradHooks
+from zerorng._engine.registry import live_engines
+from zerorng._errors import PeerError
+from zerorng._grads.comms import Comms, Topology
+from zerorng._grads.lifecycle import Lifecycle, Status
+from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._protocol.requests import Barrier
+from zerorng.comm._state_server import StateServer, is_serving
+from zerorng.optim import _param_groups
+from zerorng.optim._gather import ParamGather
+from zerorng.optim._options import Options
+from zerorng.optim._param_groups import Group
+from zerorng.optim._report import StepHistory
+from zerorng.optim._state import ShardedState
+from zerorng.optim._updaters.base import Updater
+from zerorng.optim._updaters.torch_updater import TorchUpdater
+
+_CLOSE = "optimizer.close()"
+_CLOSED = "This optimizer has been closed. Build a new one."
+runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Config:
+    """What was settled when an optimizer was built."""
+
+    class_name: str
+    options: Options
+    topology: Topology
+    chunk_bytes: int
+    transport_reason: str
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The objects that do an optimizer's work. Closing it drops them, and with them their memory."""
+
+    engine: Engine
+    comms: Comms
+    hooks: GradHooks
+    grads: ShardedGrads
+    gather: ParamGather
+    torch_updater: TorchUpdater  # It also knows the class's defaults.
+    updater: Updater
+    server: StateServer
+
+
+@dataclass(eq=False)
+class Runtime:
+    """Everything behind one `ShardedOptimizer`, which holds nothing itself: frameworks put proxies in front of that."""
+
+    config: Config
+    param_groups: list[Group]
+    state: ShardedState
+    lifecycle: Lifecycle
+    _parts: Parts | None
+    history: StepHistory = field(default_factory=StepHistory)
+
+    def __post_init__(self) -> None:
+        runtimes.add(self)
+
+    def parts(self, at_worst: Status = Status.ACTIVE) -> Parts:
+        """The parts, for a use that the optimizer's status must allow."""
+        self.lifecycle.require(at_worst)
+        if self._parts is None:
+            raise RuntimeError(_CLOSED)
+        return self._parts
+
+    def set_param_groups(self, groups: list[Group]) -> None:
+        self.param_groups = groups
+
+    def hyperparameters(self) -> dict[str, dict[str, Any]]:
+        return _param_groups.hyperparameters(self.param_groups, self.parts(Status.BROKEN).torch_updater.defaults)
+
+    def detach(self, reason: str) -> None:
+        """Let go of the parameters without waiting. The state can still be saved."""
+        if self._parts is not None:
+            self._parts.engine.detach(self._parts.grads, reason)
+
+    def finalize(self) -> None:
+        """For the garbage collector, so it waits for nothing. The state stays until the peers have let go too."""
+        self.detach(_CLOSED)
+        if self._parts is not None:
+            self._parts.server.release(self._parts.grads.optimizer_id)
+
+    def close(self) -> None:
+        """Wait until no peer can want this rank's state, then release everything."""
+        if (parts := self._parts) is None:
+            return
+        with contextlib.suppress(PeerError):
+            parts.engine.barrier(Barrier(_CLOSE), parts.comms.data)
+        self.detach(_CLOSED)
+        self.lifecycle.advance(Status.CLOSED, _CLOSED)
+        self._parts = None
+        parts.server.stop_serving(parts.grads.optimizer_id)
+        self.state.clear()
+        channels = filter(None, [parts.comms.tensor, parts.comms.model, parts.comms.data])
+        for endpoint, channel in {channel.endpoint: channel for channel in channels}.items():
+            with contextlib.suppress(PeerError):
+                if not channel.reduce(not live_engines() and not is_serving(endpoint), all, _CLOSE):
+                    continue
+            endpoint.close()

@@ -1,0 +1,59 @@
+"""The form that an optimizer's state takes on one rank."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zerorng import _ops
+from zerorng._grads.params import ShardedParam
+
+MASTER = "master"  # The key of a 16-bit parameter's FP32 master, wherever state is saved.
+
+
+@dataclass(frozen=True)
+class StateFormat:
+    """The form of a parameter's state: which entries are sharded, and each one's shape, dtype and device.
+
+    Moments have one FP32 value, or wider, for each element. Updaters, `state_dict()` and checkpoints all ask here.
+    """
+
+    whole_tensors: bool  # Each parameter has one owner, which keeps the state in the parameter's own shape.
+    scalars: frozenset[str]  # The entries that are one value for a whole parameter.
+    steps_are_tensors: bool = False  # Old versions of torch saved them as numbers.
+
+    def is_sharded(self, key: str, value: Any) -> bool:
+        """Whether this entry has one value for each element, and is cut where the parameter is."""
+        return key == MASTER or (not self.whole_tensors and isinstance(value, torch.Tensor) and key not in self.scalars)
+
+    def shape(self, param: ShardedParam) -> tuple[int, ...]:
+        """The shape of this rank's part of a parameter, and of its moments."""
+        if self.whole_tensors:
+            return tuple(param.shape) if param.holds_state else (0,) * max(len(param.shape), 1)
+        start, stop = param.element_range()
+        return (stop - start,)
+
+    def new_moments(self, params: list[ShardedParam], device: torch.device) -> list[torch.Tensor]:
+        """A moment of zeros for each of these parameters, for the fused kernels, in one allocation."""
+        made = _ops.persistent_zeros([param.stop - param.start for param in params], torch.float32, device)
+        return [zeros.view(self.shape(param)) for param, zeros in zip(params, made, strict=True)]
+
+    def as_moment(self, param: ShardedParam, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor that was found in the state, as the fused kernels need it."""
+        if tensor.shape != self.shape(param):
+            raise ValueError(
+                f"state[{key!r}] of {param.name} has shape {tuple(tensor.shape)}, but this rank holds a "
+                f"slice of shape {self.shape(param)}. To set whole tensors, use load_state_dict()."
+            )
+        return tensor.to(param.device, torch.float32).contiguous()
+
+    def as_loaded(self, param: ShardedParam, key: str, value: Any) -> Any:
+        """A saved value on the device, and in the precision, that the update needs."""
+        if key == "step" and not isinstance(value, torch.Tensor) and self.steps_are_tensors:
+            return torch.tensor(float(value), dtype=torch.float32, device="cpu")
+        if not isinstance(value, torch.Tensor):
+            return value
+        is_real = value.is_floating_point()
+        if key == "step" or key in self.scalars:
+            return value.to("cpu", torch.promote_types(value.dtype, torch.float32) if is_real else None)
+        return value.to(param.device, param.dtype if value.is_complex() else param.sum_dtype if is_real else None)

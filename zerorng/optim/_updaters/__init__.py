@@ -1,0 +1,1 @@
+"""What updates a rank's shards: zerorng's fused kernels, or the user's own optimizer class."""

@@ -1,0 +1,122 @@
+"""Updates by zerorng's own kernels."""
+
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from zerorng import _ops
+from zerorng._grads.params import ShardedParam
+from zerorng.optim._state import Entries
+from zerorng.optim._updaters.base import Operands, Updater
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_Keys = list[tuple[str, ...] | None]  # Each group's moments; None if the rule does not cover its options.
+
+
+class _Binding(NamedTuple):
+    """The parameters that the kernel takes, and all that this was worked out from."""
+
+    params: list[ShardedParam]
+    keys: _Keys
+    contents: list[object]  # of `optimizer.state`
+    tensors: list[torch.Tensor]  # those of `contents` that the kernel works on
+    addresses: list[int]  # of `tensors`, which `.data = ...` and `share_memory_()` change
+    taken: _ops.Int64s
+    group_of: list[int]  # for each of `taken`
+    rest: list[ShardedParam]
+
+    def holds(self, entries: Entries) -> bool:
+        """Whether the program has left the state's objects as they were, and where they were."""
+        now = _contents(entries)
+        is_same = len(now) == len(self.contents) and all(map(operator.is_, now, self.contents))
+        return is_same and _addresses(self.tensors) == self.addresses
+
+
+class FusedUpdater:
+    """The updater for a class that has a rule in `_ops.rules`. What the rule does not cover goes to `fallback`.
+
+    It works on the tensors in `optimizer.state`, which are torch's own, so a program may read or replace them. Its
+    tables only point at those, and are bound again whenever the state has changed.
+    """
+
+    def __init__(self, rule: _ops.Rule, fallback: Updater, device: torch.device) -> None:
+        self._rule, self._fallback, self._device, self.format = rule, fallback, device, fallback.format
+        self.reset()
+
+    def reset(self, size: int = 0) -> None:
+        self._moments = tuple(_ops.TensorTable(size, self._device) for _ in range(self._rule.state_count))
+        # Each state's "step" is a view of one array, which counts them all in one operation.
+        self._steps = np.zeros(size, dtype=np.float32)
+        self._step_views = list(torch.from_numpy(self._steps).unbind())
+        self._step_addresses = _addresses(self._step_views)
+        self._binding: _Binding | None = None
+
+    def prepare(self, operands: Operands) -> _ops.Update:
+        params, groups, weights, grads, state, scale = operands
+        if len(self._steps) != len(state.params):
+            self.reset(len(state.params))
+        rule, bound = self._rule, self._binding
+        keys = [rule.state_keys(group) if rule.covers(group) else None for group in groups]
+        if bound is None or bound.params != params or bound.keys != keys or not bound.holds(state.entries):
+            bound = self._binding = self._bind_all(operands, keys)
+        self._steps[bound.taken] += 1
+        cases = list(zip(bound.group_of, self._steps[bound.taken].tolist(), strict=True))
+        rows = {case: row for row, case in enumerate(dict.fromkeys(cases))}
+        coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
+        row_of = np.full(len(self._steps), -1, dtype=np.int64)
+        row_of[bound.taken] = [rows[case] for case in cases]
+        self._fallback.prepare(operands._replace(params=bound.rest))
+        tables = _ops.UpdateTables(weights, grads, state.masters, self._moments)
+        return _ops.Update(rule, tables, coefficients, row_of, scale.kernel_args())
+
+    def _bind_all(self, operands: Operands, keys: _Keys) -> _Binding:
+        entries, taken, rest, lacking = operands.state.entries, [], [], []
+        for param in operands.params:
+            if (own_keys := keys[param.group_index]) is None or param.dtype not in _DTYPES:
+                rest.append(param)
+                continue
+            taken.append(param)
+            if own_keys:
+                lacking += self._bind(param, entries.setdefault(param.tensor, {}), own_keys)
+        operands.state.make_masters(taken, operands.weights)
+        made = self.format.new_moments([param for param, _, _ in lacking], self._device)
+        for (param, key, table), moment in zip(lacking, made, strict=True):
+            entries[param.tensor][key] = moment
+            table.put(param.index, moment, param.start)
+        tensors = [entries[param.tensor][key] for param in taken for key in keys[param.group_index] or ()]
+        if self._rule.counts_steps:
+            tensors += [self._step_views[param.index] for param in taken]
+        indices, group_of = np.array([p.index for p in taken], dtype=np.int64), [p.group_index for p in taken]
+        found = _contents(entries), tensors, _addresses(tensors)
+        return _Binding(operands.params, keys, *found, indices, group_of, rest)
+
+    def _bind(self, param: ShardedParam, own: dict[str, Any], keys: tuple[str, ...]) -> list[Any]:
+        """Point the tables at a parameter's state. Returns `(param, key, table)` for each moment that it lacks."""
+        index, lacking = param.index, []
+        if not self._rule.counts_steps:
+            self._steps[index] = own.get(keys[0]) is not None
+        elif own.get("step") is not (view := self._step_views[index]) or view.data_ptr() != self._step_addresses[index]:
+            view.data = view.clone()  # The program may have kept it, with the moments that it counted.
+            self._steps[index] = float(own.get("step", 0))
+            own["step"] = self._step_views[index] = torch.from_numpy(self._steps)[index]
+        for key, table in zip(keys, self._moments, strict=False):
+            if (tensor := own.get(key)) is None:
+                lacking.append((param, key, table))
+            elif tensor.data_ptr() != table.columns()[index, 0] or tensor is not table.tensors[index]:
+                table.put(index, self.format.as_moment(param, key, tensor), param.start)
+                own[key] = table[index]
+        return lacking
+
+
+def _contents(state: Entries) -> list[object]:
+    """Every key and value in the state, at both levels."""
+    flatten = itertools.chain.from_iterable
+    owns = [own for own in state.values() if isinstance(own, dict)]  # torch lets a program keep other values there.
+    return [*state, *owns, *flatten(owns), *flatten(map(operator.methodcaller("values"), owns))]
+
+
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, tensors))

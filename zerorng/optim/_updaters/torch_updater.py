@@ -1,0 +1,104 @@
+"""The user's optimizer class, run on this rank's shards."""
+
+import math
+from typing import Any
+
+import torch
+
+from zerorng._compat.optimizers import step_without_hooks
+from zerorng._grads.params import ParamTable, ShardedParam, as_real
+from zerorng.optim._param_groups import Group
+from zerorng.optim._state import Entries
+from zerorng.optim._state_format import StateFormat
+from zerorng.optim._updaters.base import Operands
+
+
+class TorchUpdater:
+    """The updater for all that has no fused kernel: an instance of the user's class, which sees only shards.
+
+    It has a stand-in for each parameter, which points at the shard, or at its master, for the length of a step.
+    """
+
+    def __init__(self, optimizer_class: type, defaults: Group, format: StateFormat) -> None:
+        self._class, self._given, self.format = optimizer_class, defaults, format
+        self._optimizer: Any = None
+        self._stand_ins: list[torch.Tensor] = []
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self._optimizer.defaults
+
+    def add(self, groups: list[Group], new: ParamTable) -> Entries:
+        """Take on groups, fill in their defaults, and return any state that the class makes right away."""
+        stand_ins = [self._stand_in(param) for param in new]
+        remaining = iter(stand_ins)
+        inner_groups = [_values(group) | {"params": [next(remaining) for _ in group["params"]]} for group in groups]
+        if self._optimizer is None:
+            self._optimizer = self._class(inner_groups, **self._given)
+        else:
+            for inner_group in inner_groups:
+                self._optimizer.add_param_group(inner_group)
+        for group, inner_group in zip(groups, self._optimizer.param_groups[-len(groups) :], strict=True):
+            group.update(_values(inner_group))
+        self._stand_ins += stand_ins
+        made = [self._optimizer.state.pop(stand_in, None) for stand_in in stand_ins]
+        return {param.tensor: own for param, own in zip(new, made, strict=True) if own and param.holds_state}
+
+    def truncate(self, groups: int, params: int) -> None:
+        """Undo `add`, after some rank has refused the groups."""
+        del self._optimizer.param_groups[groups:], self._stand_ins[params:]
+
+    def prepare(self, operands: Operands) -> None:
+        """Make the whole update at once."""
+        params, groups, weights, grads, state, scale = operands
+        if not params:
+            return
+        divisor, clip = scale.kernel_args()
+        for group, inner_group in zip(groups, self._optimizer.param_groups, strict=True):
+            inner_group.update(_values(group))
+        state.make_masters(params, weights)
+        for param in params:
+            stand_in, values = self._stand_ins[param.index], param.shard_of(weights[param.index])
+            if param.needs_master:  # Take in what was written to the parameter, as the fused kernels do.
+                master = state.masters[param.index]
+                unchanged = master.to(values.dtype).view(torch.int16) == values.view(torch.int16)
+                values = torch.where(unchanged, master, values.float(), out=master)
+            stand_in.data = param.typed(values).view(stand_in.shape)
+            stand_in.grad = param.typed(grads[param.index].div(divisor).mul_(clip)).view(stand_in.shape)
+            own = self._optimizer.state[stand_in] = state.entries.setdefault(param.tensor, {})
+            if groups[param.group_index].get("fused") and isinstance(own.get("step"), torch.Tensor):
+                own["step"] = own["step"].to(param.device)
+        step_without_hooks(self._optimizer)
+        for param in params:
+            stand_in = self._stand_ins[param.index]
+            state.set_entry(param, self._optimizer.state.pop(stand_in))
+            result, masters = as_real(stand_in.data), [state.masters[param.index]] if param.needs_master else []
+            for target in [param.shard_of(weights[param.index]), *masters]:
+                if target.data_ptr() != result.data_ptr():  # Some classes replace `.data`, where most write to it.
+                    target.copy_(result.reshape(-1))
+            stand_in.grad, stand_in.data = None, self._stand_in(param).data
+
+    def reset(self) -> None:
+        """It keeps no state between steps."""
+
+    def blank_state(self, param: ShardedParam, group: Group) -> dict[str, Any]:
+        """All zeros, in the shape that a whole parameter's state takes after its first step."""
+        dtype = torch.float32 if param.needs_master else param.dtype
+        whole = torch.zeros(param.shape, dtype=dtype, device="cpu", requires_grad=True)
+        whole.grad = torch.zeros_like(whole)
+        optimizer = self._class([_values(group) | {"params": [whole]}], **self._given)
+        step_without_hooks(optimizer)
+        made = optimizer.state[whole]
+        return {key: value.zero_() if isinstance(value, torch.Tensor) else 0 for key, value in made.items()}
+
+    def _stand_in(self, param: ShardedParam) -> torch.Tensor:
+        """A tensor of the shard's shape that takes no memory."""
+        shape = self.format.shape(param)
+        dtype = param.dtype if param.dtype.is_complex else param.sum_dtype
+        # State made "like" a single element would keep its stride of 0.
+        zeros = torch.zeros(shape if math.prod(shape) <= 1 else (), dtype=dtype, device=param.device)
+        return zeros.expand(shape).detach().requires_grad_()
+
+
+def _values(group: Group) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}

@@ -1,0 +1,99 @@
+"""Checking parameters before an optimizer takes them, and describing them so that ranks can compare."""
+
+import itertools
+from typing import Any
+
+import torch
+
+from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPES, ParamTable, ShardedParam, real_numel
+from zerorng._plan.chunks import segment_numel, sum_dtype
+from zerorng._plan.partition import assign
+from zerorng.comm._control.channel import Channel
+
+
+def shard_params(
+    groups: list[dict[str, Any]], first: int, earlier: ParamTable, data: Channel, whole: bool
+) -> ParamTable:
+    """Records for the parameters of `groups`, which are numbered from `first` and follow the `earlier` ones."""
+    rows = []
+    for number, group in enumerate(groups, first):
+        for place, tensor in enumerate(group["params"]):
+            names = group.get("param_names")
+            name = f"parameter {names[place]!r}" if names else f"parameter {place} of group {number}"
+            _check_tensor(tensor, name)
+            placement = _placement(tensor, name, group.get("tensor_parallel"))
+            rows.append((tensor, name, number, placement, (tensor.requires_grad, placement == SPLIT)))
+    _check_together([(param.tensor, param.name) for param in earlier] + [row[:2] for row in rows])
+    sizes, loads = [(real_numel(row[0]), row[-1]) for row in rows], [(p.partition, p.category) for p in earlier]
+    new: list[ShardedParam] = []
+    for row, partition in zip(rows, assign(sizes, data.size, whole_tensors=whole, earlier=loads), strict=True):
+        local, (start, stop) = local_tensor(row[0]), partition.bounds(data.group_rank)
+        holds_state = stop > start or (not partition.numel and data.group_rank == partition.first)
+        form = local.shape, local.dtype, local.device
+        new.append(ShardedParam(len(earlier) + len(new), *row, *form, partition, start, stop, holds_state))
+    return tuple(new)
+
+
+def check_fit(params: ParamTable, chunk_bytes: int, ranks: int, whole_tensors: bool) -> None:
+    """Check that the options suit these parameters."""
+    for dtype in {param.real_dtype for param in params if param.dtype in TRAINABLE_DTYPES}:
+        segment_numel(chunk_bytes, ranks, sum_dtype(dtype))
+    for param in params:
+        if whole_tensors and is_dtensor(param.tensor) and param.shape != param.tensor.shape:
+            raise ValueError(
+                f"{param.name} is split over a tensor group, but this optimizer needs whole tensors. "
+                "Give split parameters to an elementwise optimizer such as AdamW."
+            )
+
+
+def describe(params: ParamTable) -> dict[str, str]:
+    """What must be equal on all replicas."""
+    facts = {}
+    for param in params:
+        frozen = "" if param.tensor.requires_grad else " frozen"
+        placement = "" if param.placement == REPLICATED else f" {param.placement}"
+        facts[param.name] = f"{param.dtype} {tuple(param.shape)}{frozen}{placement} on {param.device.type}"
+    return {"the number of parameters": str(len(params))} | facts
+
+
+def _check_tensor(param: torch.Tensor, name: str) -> None:
+    if torch.nn.parameter.is_lazy(param) or param.is_meta:
+        raise ValueError(f"{name} has no values yet. Initialise the model, on its device, before the optimizer.")
+    if not param.is_leaf or local_tensor(param).layout != torch.strided:
+        raise ValueError(f"{name} is not a dense leaf tensor. Give the optimizer the model's own nn.Parameters.")
+    if param.requires_grad and param.dtype not in TRAINABLE_DTYPES:
+        raise ValueError(f"{name} is {param.dtype}, which can't be trained. Use float32, bfloat16 or float16.")
+
+
+def _placement(param: torch.Tensor, name: str, marked: Any) -> str:
+    if marked is not None and marked not in PLACEMENTS:
+        raise ValueError(f'"tensor_parallel": {marked!r} is unknown. Use one of {", ".join(map(repr, PLACEMENTS))}.')
+    if not is_dtensor(param):
+        return str(marked or REPLICATED)
+    placements = param.placements  # type: ignore[attr-defined]
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(f"{name} is a DTensor with placements {placements}. Redistribute it to Shard or Replicate.")
+    return REPLICATED if all(placement.is_replicate() for placement in placements) else SPLIT
+
+
+def _check_together(params: list[tuple[torch.Tensor, str]]) -> None:
+    extents = []
+    for param, name in params:
+        local = local_tensor(param)
+        if local.device != local_tensor(params[0][0]).device:
+            raise ValueError(
+                f"{name} is on {local.device}, but {params[0][1]} is on {params[0][0].device}. "
+                "Move the model to one device, or build an optimizer for each."
+            )
+        if local.numel():
+            last = sum((size - 1) * stride for size, stride in zip(local.shape, local.stride(), strict=True))
+            # Views with gaps, such as a matrix's columns, may interleave without overlapping.
+            extent = local.nbytes if last + 1 == local.numel() else 1
+            extents.append((local.data_ptr(), local.data_ptr() + extent, name))
+    for (_, end, name), (start, _, other) in itertools.pairwise(sorted(extents)):
+        if start < end:
+            raise ValueError(
+                f"{name} and {other} share memory, so they would overwrite each other's updates. Tie weights by "
+                "using one nn.Parameter in both places, and list it once."
+            )
