@@ -129,14 +129,14 @@ def torchrun(size):
 
 
 @contextlib.contextmanager
-def start_python(*arguments, limit_s=LIMIT_S, env=None, stderr=subprocess.STDOUT):
+def start_python(*arguments, limit_s=LIMIT_S, env=None, cwd=ROOT, stderr=subprocess.STDOUT):
     """A running `python *arguments`, whose output can be read. A value of None in `env` unsets that variable.
 
     It is killed with all its descendants when the block ends, or after `limit_s`, which fails the test.
     """
     environment = {name: value for name, value in (os.environ | _LOOPBACK | (env or {})).items() if value is not None}
     command, is_late = [sys.executable, *map(str, arguments)], threading.Event()
-    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True) as job:
+    with subprocess.Popen(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True) as job:
         watchdog = threading.Timer(limit_s, lambda: (is_late.set(), _kill_with_descendants(job)))
         watchdog.start()
         try:
@@ -147,9 +147,9 @@ def start_python(*arguments, limit_s=LIMIT_S, env=None, stderr=subprocess.STDOUT
     assert not is_late.is_set(), f"{' '.join(command)} was still running after {limit_s} s"
 
 
-def run_python(*arguments, limit_s=LIMIT_S, env=None, check=True):
+def run_python(*arguments, limit_s=LIMIT_S, env=None, cwd=ROOT, check=True):
     """Run `python *arguments` to its end, and return the `CompletedProcess`. With `check`, it must succeed."""
-    with start_python(*arguments, limit_s=limit_s, env=env, stderr=subprocess.PIPE) as job:
+    with start_python(*arguments, limit_s=limit_s, env=env, cwd=cwd, stderr=subprocess.PIPE) as job:
         output, errors = job.communicate()
     assert not (check and job.returncode), f"exit status {job.returncode}\n{output}{errors}"
     return subprocess.CompletedProcess(job.args, job.returncode, output, errors)

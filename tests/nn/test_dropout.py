@@ -1,7 +1,5 @@
 import copy
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zerorng.nn
+from tests.ranks import run_python
 from zerorng.nn import dropout
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -190,4 +189,4 @@ def test_importing_and_using_it_loads_neither_the_compiler_nor_dtensor():
         "import sys, torch, zerorng.nn; zerorng.nn.dropout(torch.ones(9, requires_grad=True), 0.5).sum().backward();"
         "print([name for name in ('torch._dynamo', 'torch.distributed.tensor', 'triton') if name in sys.modules])"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+    assert run_python("-c", script).stdout.strip() == "[]"

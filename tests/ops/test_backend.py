@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import warnings
 import zipfile
@@ -15,7 +14,7 @@ import torch
 
 from tests.ops import scenarios
 from tests.ops.scenarios import CPU, Case, assert_same_bits
-from tests.ranks import run_ranks
+from tests.ranks import run_python, run_ranks
 from zerorng import _ops as ops
 from zerorng._ops import backend
 
@@ -29,16 +28,15 @@ def test_with_no_compiler_the_wheel_builds_and_imports_silently(tmp_path):
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
     build = "import sys; sys.modules['torch'] = None; from setuptools import build_meta; build_meta.build_wheel('out')"
-    no_compiler = os.environ | dict.fromkeys(["CC", "CXX"], str(tmp_path / "missing"))
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, env=no_compiler, check=True, capture_output=True)
+    no_compiler = dict.fromkeys(["CC", "CXX"], str(tmp_path / "missing"))
+    run_python("-c", build, cwd=tmp_path, env=no_compiler)
     (wheel,) = (tmp_path / "out").glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "zerorng/_ops/reference.py" in names and not [name for name in names if name.endswith(".so")]
 
     # An editable install would lend this copy its extension, so rule that out.
     use = "import sys; sys.modules['zerorng._native'] = None; from zerorng import _ops; print(_ops.native_available())"
-    run = subprocess.run([sys.executable, "-W", "error::RuntimeWarning", "-c", use], cwd=tmp_path, capture_output=True)
-    assert run.stdout.split() == [b"False"], run.stderr
+    assert run_python("-W", "error::RuntimeWarning", "-c", use, cwd=tmp_path).stdout.split() == ["False"]
 
 
 def run_without_extension():

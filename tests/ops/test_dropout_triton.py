@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import zerorng.nn
 from tests.nn.test_dropout import block, gradient_and_next_draw, seeded
 from tests.ops.test_dropout import DTYPES, KEY, assert_same, by_the_definition, every_value
-from tests.ops.test_triton import run_fresh
+from tests.ranks import run_python
 from zerorng._ops import backend, tables
 from zerorng._ops import dropout as kernels
 
@@ -50,7 +50,7 @@ def interpret():
 
 @needs_triton
 def test_the_interpreted_kernel_follows_the_definition():
-    run_fresh(f"import {__name__} as tests; tests.interpret()", TRITON_INTERPRET="1")
+    run_python("-c", f"import {__name__} as tests; tests.interpret()", env={"TRITON_INTERPRET": "1"}, limit_s=280)
 
 
 @needs_triton

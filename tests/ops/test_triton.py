@@ -1,11 +1,7 @@
 """The Triton kernels: against the reference in Triton's interpreter, and compiled for GPUs that need not be here."""
 
 import importlib.util
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -14,6 +10,7 @@ from hypothesis import example, given
 
 from tests.ops import scenarios
 from tests.ops.scenarios import FLOATS, SCENARIOS, Case, assert_same_bits, cases, seeded
+from tests.ranks import run_python
 from zerorng._ops import backend, kernels
 from zerorng._ops.rules import RULES
 from zerorng._ops.tables import BFLOAT16, EMPTY, FLOAT16, FLOAT32, FLOAT64
@@ -55,13 +52,8 @@ def interpret():
                 scenarios.check_conversions(dtype)
 
 
-def run_fresh(code, **environment):
-    root = Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", code], cwd=root, env=os.environ | environment, check=True, timeout=280)
-
-
 def test_interpreted_kernels_equal_the_reference():
-    run_fresh(f"import {__name__} as tests; tests.interpret()", TRITON_INTERPRET="1")
+    run_python("-c", f"import {__name__} as tests; tests.interpret()", env={"TRITON_INTERPRET": "1"}, limit_s=280)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -86,8 +78,9 @@ def test_compiles_to_vector_accesses_and_exact_arithmetic(name, constants, capab
 
 
 def test_cpu_tensors_do_not_import_triton():
-    run_fresh(
+    run_python(
+        "-c",
         "import sys; from tests.ops.scenarios import *\n"
         "for scenario in SCENARIOS: scenario(Case(0, (300,), torch.float32))\n"
-        "assert 'triton' not in sys.modules"
+        "assert 'triton' not in sys.modules",
     )

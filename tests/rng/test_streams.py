@@ -1,14 +1,12 @@
 import itertools
 import json
-import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
+from tests.ranks import run_python
 from tests.rng.support import draw, draw_all, forked, layout, train_as
 from zerorng import rng
 from zerorng.rng import _hooks
@@ -108,7 +106,7 @@ def test_known_tokens():
 
 def test_another_process_with_another_hash_seed_gets_the_known_answers():
     code = "from tests.rng.test_streams import *; print(json.dumps(known_answers()))"
-    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "77"})
+    output = run_python("-c", code, env={"PYTHONHASHSEED": "77"}).stdout
     assert json.loads(output) == KNOWN_ANSWERS
 
 
