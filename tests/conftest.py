@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from zerorng import _layout, rng
+from zerorng.comm._control.registry import set_default_timeout
 from zerorng.rng._generators import preserved
 
 TESTS = Path(__file__).parent
@@ -77,7 +78,9 @@ def unseeded():
     """Each test starts in a process that has never been seeded, and leaves it so."""
     rng.reset()
     _layout.install(None)
+    set_default_timeout(None)
     with preserved():
         yield
     rng.reset()
     _layout.install(None)
+    set_default_timeout(None)

@@ -1,11 +1,12 @@
 """The tests' one way to start ranks. Whatever starts here has a time limit, and is ended with its test.
 
 - `run_ranks` and `on_ranks` call a function on fresh processes, which inherit nothing from the test before.
+- `run_unjoined` leaves it to the function to make them a job.
 - `Pool` keeps its processes from one call to the next, for tests that make hundreds of calls.
 - `run_python` and `start_python` run a command line as a user would, and `torchrun` gives one for several ranks.
 
-The ranks of the first two are joined by gloo over loopback. They are forked from a server that has imported torch
-already, so they start in a fraction of a second.
+The ranks of `run_ranks` and `Pool` are joined by gloo over loopback. They are forked from a server that has imported
+torch already, so they start in a fraction of a second.
 """
 
 import contextlib
@@ -32,6 +33,7 @@ import torch.distributed as dist
 
 ROOT = Path(__file__).parent.parent
 LIMIT_S = 120
+_UNJOINED = "ZERORNG_TEST_UNJOINED"
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 _context = multiprocessing.get_context("forkserver")
@@ -61,6 +63,15 @@ def run_ranks(size, function, *args, limit_s=LIMIT_S, may_die=(), env=None, **kw
             pickle.loads(path.read_bytes()) if path.exists() else Died(process.exitcode)
             for path, process in zip(results, processes, strict=True)
         ]
+
+
+def run_unjoined(size, function, *args, **kwargs):
+    """As `run_ranks`, in processes that have no process group. Each gets its number as the first argument."""
+    return run_ranks(size, _call_with_number, function, *args, env={_UNJOINED: "1"}, **kwargs)
+
+
+def _call_with_number(function, *args, **kwargs):
+    return function(int(os.environ[_UNJOINED]), *args, **kwargs)
 
 
 def on_ranks(*sizes):
@@ -175,10 +186,12 @@ def _rank_main(function, args, kwargs, rank, size, folder, environment):
     os.environ.update(environment | _LOOPBACK)
     torch.set_num_threads(1)
     try:
-        dist.init_process_group(
-            "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=size, rank=rank
-        )
-        dist.barrier()
+        if _UNJOINED in environment:
+            os.environ[_UNJOINED] = str(rank)
+        else:
+            timeout = datetime.timedelta(seconds=60)
+            dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=size, rank=rank)
+            dist.barrier()
         result = function(*args, **kwargs)
     except BaseException:
         Path(folder, f"{rank}.error").write_text(traceback.format_exc())

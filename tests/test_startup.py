@@ -2,6 +2,7 @@ import logging
 import random
 import time
 import warnings
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -106,7 +107,7 @@ assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 def test_a_restarted_job_sees_nothing_of_the_attempt_before():
     for attempt in range(2):
         time.sleep(0.05 * rank())  # Rank 0 first answers the names that the last attempt left.
-        store = unused_part(default_store(), rank(), 3)
+        store = unused_part(default_store(), rank(), 3, timedelta(seconds=60))
         assert not store.check([f"address/{rank()}"])
         store.set(f"address/{rank()}", str(attempt))
         assert [store.get(f"address/{other}") for other in range(3)] == [str(attempt).encode()] * 3

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import itertools
-import os
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,9 +16,9 @@ from zerorng._layout import Layout
 from zerorng._messages import inform
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.differences import all_or_none
-from zerorng.comm._control.registry import open_channel, world_channel
-from zerorng.comm._control.rendezvous import unused_part
-from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes
+from zerorng.comm._control.registry import open_channel, set_default_timeout, world_channel
+from zerorng.comm._launch import join_launch, local_rank
+from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes, parse_timeout
 from zerorng.optim import _topology
 from zerorng.rng import _hooks as rng_hooks
 
@@ -34,10 +33,11 @@ def init(
     mesh: DeviceMesh | None = None,
     device: torch.device | str | None = None,
     deterministic: bool = False,
+    timeout: float | timedelta | None = None,
 ) -> Layout:
     """Join the job, and seed Python, NumPy and torch. Every rank calls it, before building the model.
 
-    It uses the process group that exists, else starts torchrun's, else runs alone.
+    It uses the process group that exists, else starts one among the launcher's processes, else runs alone.
 
     Args:
         seed: From 0 to 2**64 - 1, equal on all ranks. With None, one is drawn, agreed on and logged.
@@ -45,12 +45,15 @@ def init(
         mesh: Instead of that, a DeviceMesh with dimensions named from "dp", "sp", "pp" and "tp".
         device: By default this rank's accelerator, if there is one, or else the CPU.
         deterministic: Call `rng.set_deterministic()`, which also pins the threads of each rank.
+        timeout: The longest wait for a peer, in seconds or as a timedelta: the default for all of zerorng's waits, and
+            the timeout of a process group that is started here.
     """
     if deterministic:
         rng.set_deterministic()  # First, because some of it works only before CUDA starts.
     chosen = _choose_device(device, mesh)
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        _start_process_group(chosen)
+    timeout_s = parse_timeout(timeout)
+    join_launch(chosen, timeout_s, is_asked=True)
+    set_default_timeout(timeout_s)
     seed = _agree(seed, tensor_parallel, mesh, deterministic)
 
     rank, size = _layout.world()
@@ -102,7 +105,8 @@ def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -
         return chosen
     if chosen.index is None:
         count = torch.accelerator.device_count()
-        index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index())) if count > 1 else 0
+        wanted = local_rank() if count > 1 else 0
+        index = torch.accelerator.current_device_index() if wanted is None else wanted
         if index >= count:
             raise ValueError(
                 f"This rank needs {chosen.type}:{index}, but the host has {count} such devices. "
@@ -111,17 +115,6 @@ def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -
         chosen = torch.device(chosen.type, index)
     torch.accelerator.set_device_index(chosen)
     return chosen
-
-
-def _start_process_group(device: torch.device) -> None:
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = unused_part(store, rank, size)
-    backend = (
-        "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    )
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    if device.type == "cpu":
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import sys
 from datetime import timedelta
 from typing import Any, cast
 
@@ -59,3 +61,15 @@ def reduce_scatter_single(output: torch.Tensor, input: torch.Tensor, group: dist
     """Start a reduce-scatter, by the name that this version of torch has for it."""
     start: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return cast(dist.Work, start(output, input, group=group, async_op=True))
+
+
+def has_had_process_group() -> bool:
+    """Whether this process has ever started the default group, which leaves its exception hook behind."""
+    return getattr(sys.excepthook, "__name__", "") == "_distributed_excepthook"
+
+
+def spawn_index() -> int | None:
+    """This process's number, if `torch.multiprocessing.spawn` or `start_processes` has started it."""
+    process = multiprocessing.current_process()
+    is_worker = getattr(getattr(process, "_target", None), "__module__", None) == "torch.multiprocessing.spawn"
+    return int(process._args[1]) if is_worker else None  # type: ignore[attr-defined]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from zerorng import _ops
-from zerorng._compat.distributed import group_timeout
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.hooks import GradHooks
 from zerorng._engine.registry import engine_for
@@ -19,7 +18,7 @@ from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.differences import all_or_none
-from zerorng.comm._control.registry import open_channel
+from zerorng.comm._control.registry import default_timeout_s, open_channel
 from zerorng.comm._limits import default_chunk_bytes, parse_timeout
 from zerorng.comm._state_server import state_server
 from zerorng.comm._streams import side_stream
@@ -106,7 +105,7 @@ def _connect(groups: list[Group], process_group: Any, timeout_s: float | None) -
     tensors = [param for group in groups for param in group["params"]]
     marked = any(group.get("tensor_parallel") in (SPLIT, PARTIAL) for group in groups)
     topology = _topology.resolve(tensors, marked, process_group, timeout_s)
-    timeout_s = timeout_s or group_timeout(process_group).total_seconds()
+    timeout_s = timeout_s or default_timeout_s(process_group)
     data = open_channel(topology.data, timeout_s=timeout_s)
     sets = topology.model, topology.tensor
     model, tensor = (open_channel(ranks, "model", timeout_s) if len(ranks) > 1 else None for ranks in sets)

@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 
 from zerorng import _layout
-from zerorng._compat.tensors import is_dtensor, managed_by_fsdp
+from zerorng._compat.tensors import is_dtensor, local_tensor, managed_by_fsdp
 from zerorng._engine.registry import gather_from_world
 from zerorng._grads.comms import Topology
 from zerorng._layout import Layout
+from zerorng.comm._launch import join_launch
 
 
 def resolve(
@@ -17,10 +18,11 @@ def resolve(
 ) -> Topology:
     """The topology for `params`, of which some are `marked` as split or partial.
 
-    A script that never called `init` may still use tensor parallelism. Then all ranks compare their groups here.
+    A script that never called `init` joins its job here. If it uses tensor parallelism, all ranks compare their groups.
     """
     if managed_by_fsdp(params):
         raise ValueError("These parameters are sharded by FSDP. zerorng takes its place: remove FSDP from the model.")
+    join_launch(local_tensor(params[0]).device if params else torch.device("cpu"), timeout_s, is_asked=False)
     layout = _layout.current()
     given = None if process_group is None else _ranks_of(process_group)
     spread = _tensor_group(params)

@@ -17,6 +17,7 @@ from zerorng.comm._control import wire
 
 ROOT = 0  # The group rank that every other is connected to.
 POLL_S = 0.1
+PATIENCE_S = 45.0  # A wait that lasts longer is reported, and goes on.
 _ROLL_CALL_S = 0.5
 _SEND_S = 60.0
 _AFTER_A_DEATH = "See its own output for the cause, then restart the job from its last checkpoint."

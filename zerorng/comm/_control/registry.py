@@ -15,6 +15,18 @@ from zerorng.comm._control.endpoint import Endpoint
 _open: dict[tuple[str, tuple[int, ...]], Endpoint] = {}
 _opened: Counter[tuple[str, tuple[int, ...]]] = Counter()
 _job: weakref.ref[dist.ProcessGroup] | None = None
+_given_timeout_s: float | None = None
+
+
+def set_default_timeout(timeout_s: float | None) -> None:
+    """Set the timeout of `init`. With None, each process group's own applies."""
+    global _given_timeout_s
+    _given_timeout_s = timeout_s
+
+
+def default_timeout_s(group: dist.ProcessGroup | None = None) -> float:
+    """How long to wait for a peer when the call itself was given no timeout."""
+    return _given_timeout_s or group_timeout(group).total_seconds()
 
 
 def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | None = None) -> Channel:
@@ -31,10 +43,10 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
     if endpoint is None or endpoint.failed:
         _opened[name, ranks] += 1
         key = f"zerorng/{name}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}/{_opened[name, ranks]}"
-        rank, default_s = world()[0], group_timeout(job).total_seconds()
+        rank, default_s = world()[0], default_timeout_s(job)
         met = rendezvous.connect(default_store(), key, ranks, rank, timeout_s or default_s) if ranks[1:] else ("", {})
         endpoint = _open[name, ranks] = Endpoint(ranks, rank, *met, default_s)
-    return Channel(endpoint, timeout_s)
+    return Channel(endpoint, timeout_s or _given_timeout_s)
 
 
 def is_current(endpoint: Endpoint) -> bool:

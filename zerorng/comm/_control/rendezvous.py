@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 import time
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -64,7 +65,7 @@ def _accept(store: dist.Store, key: str, ranks: tuple[int, ...], host: str, time
     return token, connections
 
 
-def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
+def unused_part(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     """A part of `store` that no earlier attempt at this job has written to.
 
     After a restart, torchrun's store still holds the addresses of the ranks that died, and its hosts need not agree on
@@ -77,7 +78,6 @@ def unused_part(store: dist.Store, rank: int, size: int) -> dist.Store:
         fresh.set(f"here/{rank}", "")
         return fresh
     fresh, missing = dist.PrefixStore(drawn, store), list(range(1, size))
-    timeout = dist.constants.default_pg_timeout
     deadline = time.monotonic() + timeout.total_seconds()
     while missing := [other for other in missing if not fresh.check([f"here/{other}"])]:
         if time.monotonic() > deadline:
