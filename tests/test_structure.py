@@ -7,11 +7,11 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "zerorng"
 FILES = sorted(PACKAGE.rglob("*.py"))
-CORE = ("_plan", "_protocol", "_grads", "_engine", "optim", "comm")
+CORE = ("_plan", "_protocol", "_grads", "_engine", "optim", "comm", "rng")
 # Attributes of torch's and Python's objects, which are there to be assigned to.
-FOREIGN = {"grad", "grad_dtype", "data", "atexit"}
-# The public tables of a torch optimizer, and the dicts of a value that is being filled in.
-OPEN_CONTAINERS = {"state", "param_groups", "sharded", "whole"}
+FOREIGN = {"grad", "grad_dtype", "data", "atexit", "allow_tf32"}
+# The public tables of a torch optimizer and of os, and the dicts of a value that is being filled in.
+OPEN_CONTAINERS = {"state", "param_groups", "sharded", "whole", "environ"}
 
 
 def nodes(paths, *kinds):

@@ -36,7 +36,7 @@ def start_streams(seed: int | None) -> int:
     if any(running != chosen for _, running in views):
         added = dict(tracker.streams)
         rng.seed_all(chosen)
-        tracker.streams = added
+        tracker.use_streams(added)
     return chosen
 
 

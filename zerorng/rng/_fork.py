@@ -11,8 +11,9 @@ from zerorng._compat.autograd import in_backward
 from zerorng._compat.compiler import outside_compiler
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive, encode_labels
+from zerorng.rng._run import OpenStream, Run
 from zerorng.rng._streams import TrackerState, stream_key
-from zerorng.rng._tracker import OpenStream, Run, tracker
+from zerorng.rng._tracker import tracker
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -80,7 +81,7 @@ def _enter(entries: list[_Entry], name: str, labels: tuple[Any, ...]) -> None:
     depth, rekeyings = (len(run.open_streams), run.rekeyings) if run else (0, 0)
     entries.append(_Entry(outer, inner, outer_generators, bool(labels), run, depth, rekeyings))
     if run is not None:
-        run.open_streams.append(opened)
+        run.open_fork(opened)
 
 
 @outside_compiler
@@ -90,7 +91,7 @@ def _leave(entries: list[_Entry]) -> None:
     if run is not entry.run:  # seeded again or loaded meanwhile, which wins
         return
     if run is not None:
-        del run.open_streams[entry.depth :]
+        run.close_forks(entry.depth)
         if run.rekeyings != entry.rekeyings:  # a step went by, so the outer generators' states are out of date
             tracker.rekey(_with_later_counts(run.latest, entry.outer, unclocked_only=True))
             return
@@ -124,7 +125,7 @@ def switch(name: str) -> str:
     outer, inner, key = tracker.next_entry(name)
     tracker.install(inner, key)
     if tracker.run is not None and not in_backward():
-        tracker.run.open_streams[-1] = tracker.run.open_streams[-1]._replace(name=name)
+        tracker.run.switch(name)
     return outer.stream
 
 

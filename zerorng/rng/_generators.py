@@ -26,6 +26,9 @@ class Accelerator:
         self._module = module
         self._keyed: tuple[int, int] | None = None  # the CPU generator's initial seed then, and the seed given here
 
+    def follow(self, device: torch.device) -> None:
+        self.index = device.index if device.type == self.kind else None
+
     def can_tell_if_running(self) -> bool:
         return hasattr(self._module, "is_initialized")
 
@@ -90,7 +93,7 @@ def accelerator() -> Accelerator | None:
 def use_device(device: torch.device) -> None:
     """Follow this device's generator, and not the current device's."""
     if (found := accelerator()) is not None:
-        found.index = device.index if device.type == found.kind else None
+        found.follow(device)
 
 
 class TorchState(NamedTuple):

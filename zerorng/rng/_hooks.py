@@ -6,9 +6,10 @@ from zerorng._layout import Layout
 from zerorng.rng import _generators
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._ranks import call_before_collectives
+from zerorng.rng._run import Run
 from zerorng.rng._saved import check_local_state, load_local_state, load_resharded_state, local_state
 from zerorng.rng._streams import Coordinates, Interval
-from zerorng.rng._tracker import OpenStream, Run, tracker
+from zerorng.rng._tracker import tracker
 
 __all__ = [
     "call_before_collectives",
@@ -43,7 +44,7 @@ def start(seed: int, layout: Layout, *, stream: str = "init") -> None:
     """
     seed = check_seed(seed)
     tracker.stream(stream)
-    tracker.streams = tracker.declared | {stream: tracker.declared.get(stream, tracker.streams[stream])}
+    tracker.use_streams(tracker.declared | {stream: tracker.declared.get(stream, tracker.streams[stream])})
     tracker.tokens.forget_manual_seeds()
     _generators.use_device(layout.device)
     tracker.begin(Interval(seed, building=stream == "init"), Coordinates.of(layout), stream)
@@ -83,7 +84,7 @@ def step_finished() -> None:
 def loop_started() -> None:
     """Tick the clock. The generators go on as they were until a micro-batch starts or the loop ends."""
     if tracker.run is not None:
-        tracker.run.clock, tracker.run.looped = tracker.run.clock + 1, False
+        tracker.run.tick()
 
 
 def _give_loop_its_own_clock(run: Run) -> None:
@@ -98,10 +99,7 @@ def microbatch_started(index: int) -> None:
         return
     _give_loop_its_own_clock(run)
     tracker.note_positions()
-    outside = tracker.leave_loop()
-    run.before_loop = (list(run.open_streams), outside)
-    if run.open_streams[0].name == "init":  # which would give every micro-batch the same masks
-        run.open_streams[0] = OpenStream("dropout")
+    run.enter_microbatch()
     tracker.start_interval(index)
 
 
@@ -110,8 +108,8 @@ def loop_finished() -> None:
     if (run := tracker.run) is not None:
         _give_loop_its_own_clock(run)
         tracker.note_positions()
-        tracker.start_interval(carried=tracker.leave_loop())
-        run.looped = True
+        tracker.start_interval(carried=run.leave_microbatch())
+        run.finish_loop()
 
 
 def fingerprint() -> str:
@@ -140,10 +138,8 @@ def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:
         with _generators.preserved():
             run = tracker.begin(Interval(seed, clock), Coordinates.of(layout), "dropout")
     _settle(run, layout)
-    carried = tracker.leave_loop()
-    run.seed, run.clock, run.loaded, run.looped = seed, clock, True, False
-    run.open_streams[0] = OpenStream("dropout")
-    run.history.clear()
+    carried = run.leave_microbatch()
+    run.jump_to(seed, clock)
     tracker.tokens.forget_manual_seeds()
     tracker.finish_building()
     tracker.start_interval(carried=carried)
@@ -153,7 +149,8 @@ def _settle(run: Run, layout: Layout) -> bool:
     """Replace coordinates that were a guess. Returns whether they changed."""
     if run.knows_coords:
         return False
-    guess, run.coords, run.knows_coords = run.coords, Coordinates.of(layout), True
+    guess = run.coords
+    run.place(Coordinates.of(layout), is_known=True)
     _generators.use_device(layout.device)
     if guess.dp != run.coords.dp and not run.building:
         tracker.key_python_and_numpy(per_replica=True)

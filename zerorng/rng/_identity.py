@@ -68,7 +68,7 @@ def replay(record: Identity | Mapping[str, Any]) -> Iterator[None]:
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"This is not an identity ({error!r}). Pass rng.identity() or its as_dict().") from error
     with tracker.preserved():
-        tracker.streams = BUILT_IN | added
+        tracker.use_streams(BUILT_IN | added)
         tracker.begin(interval, coords, stream, borrowed=True)
         if streams() != logged:
             raise ValueError(

@@ -56,7 +56,7 @@ class RecentStates:
 
     def __init__(self, capacity: int) -> None:
         self.keys = RecentKeys(capacity)
-        self._records = np.empty(capacity * _RECORD.size, np.uint8)
+        self._records = np.empty(capacity * _RECORD.size, np.uint8).data
         self._outlines: list[tuple | TrackerState] = []  # a state that no record can hold stays whole
         self._last: tuple[int, TrackerState] | None = None  # nearly every look-up is for this one
 
@@ -68,13 +68,13 @@ class RecentStates:
         outline = self._outlines[slot]
         if isinstance(outline, TrackerState):
             return outline
-        return _join(outline, *_RECORD.unpack_from(self._records.data, slot * _RECORD.size))
+        return _join(outline, *_RECORD.unpack_from(self._records, slot * _RECORD.size))
 
     def put(self, key: int, state: TrackerState) -> int:
         """Store `state` as the most recent, and return its slot."""
         outline, record = _split(state) or (state, bytes(_RECORD.size))
         slot = self.keys.add(key)
-        self._records.data[slot * _RECORD.size : (slot + 1) * _RECORD.size] = record
+        self._records[slot * _RECORD.size : (slot + 1) * _RECORD.size] = record
         self._outlines[slot : slot + 1] = [outline]  # appends, for a new slot
         self._last = key, state
         return slot

@@ -31,9 +31,7 @@ def add_stream(
     if name in tracker.streams and not overwrite:
         raise ValueError(f"There is a stream named {name!r} already. Choose another name, or pass overwrite=True.")
     ordered = tuple(coordinate for coordinate in COORDINATES if coordinate in wanted)
-    tracker.streams[name] = Stream(ordered, seed=None if seed is None else check_seed(seed))
-    if tracker.run is None:
-        tracker.declared[name] = tracker.streams[name]
+    tracker.add_stream(name, Stream(ordered, seed=None if seed is None else check_seed(seed)))
 
 
 def streams() -> dict[str, int]:

@@ -13,8 +13,9 @@ from zerorng._compat import cpu_generator
 from zerorng._messages import warn
 from zerorng.rng import _generators
 from zerorng.rng._keys import check_count, check_seed
+from zerorng.rng._run import OpenStream, Run
 from zerorng.rng._streams import BUILT_IN, COORDINATES, Coordinates, Interval, MaskCounter, Stream, TrackerState
-from zerorng.rng._tracker import OpenStream, Run, tracker
+from zerorng.rng._tracker import tracker
 
 FORMAT = 1
 
@@ -72,7 +73,7 @@ def restore(state: Any) -> str | None:
     if parsed.run is None:
         _generators.set_torch_state(torch_state)
     else:
-        _adopt(parsed.run, parsed.streams)
+        tracker.adopt(parsed.run, parsed.streams)
         current = parsed.run.latest
         tracker.rekey(current)  # for an accelerator whose state is left out
         tracker.install(current, torch_state)
@@ -90,9 +91,10 @@ def load_resharded_state(state: Any) -> None:
     if (run := parsed.run) is None:
         return
     training = _training()
-    run.coords, run.knows_coords = tracker.own_coords()
-    _adopt(run, parsed.streams)
-    outside = tracker.leave_loop()
+    coords, is_known = tracker.own_coords()
+    run.place(coords, is_known=is_known)
+    tracker.adopt(run, parsed.streams)
+    outside = run.leave_microbatch()
     if training and run.building:
         tracker.finish_building()
     if run.building and run.latest.interval.building:
@@ -100,11 +102,6 @@ def load_resharded_state(state: Any) -> None:
     else:
         tracker.start_interval(carried=outside)
     tracker.key_python_and_numpy(per_replica=not run.building)
-
-
-def _adopt(run: Run, streams: dict[str, Stream]) -> None:
-    tracker.run, tracker.streams = run, tracker.streams | streams
-    tracker.tokens.forget_manual_seeds()
 
 
 def _usable_device_state(saved: tuple[str, torch.Tensor | int] | None) -> tuple[torch.Tensor | int | None, str | None]:
@@ -193,10 +190,10 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
     current = TrackerState(interval, coords, known(at["stream"]), _text(at["scope"]), counts(at), pinned)
     current = current._replace(masks=parse_masks(at.get("masks")))  # optional in format 1
     base = OpenStream(known(saved["base"]))
-    run = Run(seed, clock, coords, [base], current, building=bool(saved["building"]), loaded=True)
+    before_loop = None
     if (outside := saved["before_loop"]) is not None:
-        run.before_loop = [OpenStream(known(outside["base"]))], current._replace(counts=counts(outside))
-    return run
+        before_loop = [OpenStream(known(outside["base"]))], current._replace(counts=counts(outside))
+    return Run(seed, clock, coords, [base], current, bool(saved["building"]), loaded=True, before_loop=before_loop)
 
 
 def _parse(state: Any) -> _Parsed:

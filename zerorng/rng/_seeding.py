@@ -17,8 +17,7 @@ from zerorng._compat import cpu_generator
 from zerorng._compat.compiler import outside_compiler
 from zerorng.rng import _generators, _hooks
 from zerorng.rng._keys import as_seed, check_seed, derive, encode_labels
-from zerorng.rng._streams import BUILT_IN, Interval
-from zerorng.rng._tokens import TokenTable
+from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
 
 
@@ -33,7 +32,7 @@ def seed_all(seed: int, *, stream: str = "init") -> None:
         rank = int(os.environ["RANK"])  # the launcher has said which rank this will be
         layout = dataclasses.replace(layout, rank=rank, dp_rank=rank)
     _hooks.start(seed, layout, stream=stream)
-    tracker.seeded_run().knows_coords = _layout.installed() is not None
+    tracker.seeded_run().place(Coordinates.of(layout), is_known=_layout.installed() is not None)
 
 
 @contextlib.contextmanager
@@ -52,9 +51,7 @@ def advance() -> None:
 
 def reset() -> None:
     """Forget the seed and every added stream. zerorng then leaves the generators alone, as before seeding."""
-    tracker.run = tracker.recomputed = None
-    tracker.tokens = TokenTable()
-    tracker.declared, tracker.streams = dict(BUILT_IN), dict(BUILT_IN)
+    tracker.reset()
     _generators.use_device(torch.device("cpu"))
 
 

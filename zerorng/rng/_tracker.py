@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
 
 from zerorng import _layout
 from zerorng._compat import cpu_generator
 from zerorng._compat.autograd import in_backward
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive
+from zerorng.rng._run import OpenStream, Run
 from zerorng.rng._streams import (
     BUILT_IN,
     Coordinates,
@@ -25,35 +24,6 @@ from zerorng.rng._streams import (
 from zerorng.rng._tokens import TokenTable
 
 
-class OpenStream(NamedTuple):
-    """An entry of `Run.open_streams`: the base stream, which is first, or a fork that has not ended."""
-
-    name: str
-    labels: str = ""
-
-
-@dataclass
-class Run:
-    """What a seeded tracker knows of the training run: its seed, its clock, and which streams are open.
-
-    Unlike a `TrackerState`, it is not rewound when a program restores torch's generator.
-    """
-
-    seed: int
-    clock: int
-    coords: Coordinates
-    open_streams: list[OpenStream]
-    latest: TrackerState  # the last state installed outside a backward pass
-    building: bool = False  # no optimizer has been built, and no step taken
-    loaded: bool = False  # the seed came from a checkpoint
-    knows_coords: bool = True  # false while `coords` are a guess that the first optimizer may correct
-    before_loop: tuple[list[OpenStream], TrackerState] | None = None
-    looped: bool = False  # a loop has run at this clock
-    rekeyings: int = 0
-    first_stream: str = ""  # the stream that the last re-keying started
-    history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
-
-
 class Tracker:
     """The process's bookkeeper of random streams: their definitions, the run, and the states that tokens name.
 
@@ -62,6 +32,10 @@ class Tracker:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the run and every added stream."""
         self.run: Run | None = None
         self.tokens = TokenTable()
         self.declared = dict(BUILT_IN)  # with the streams added before seeding, which outlive a restart
@@ -87,6 +61,20 @@ class Tracker:
             )
         return self.streams[name]
 
+    def add_stream(self, name: str, stream: Stream) -> None:
+        self.streams[name] = stream
+        if self.run is None:
+            self.declared[name] = stream
+
+    def use_streams(self, streams: Mapping[str, Stream]) -> None:
+        """Replace the definitions of all streams."""
+        self.streams = dict(streams)
+
+    def adopt(self, run: Run, streams: Mapping[str, Stream]) -> None:
+        """Take over a saved run and its added streams. The caller sets the generators."""
+        self.run, self.streams = run, self.streams | dict(streams)
+        self.tokens.forget_manual_seeds()
+
     def state(self, *, bind: bool = True) -> TrackerState:
         """The state in force. With `bind=False`, asking leaves no trace."""
         run = self.run
@@ -105,7 +93,7 @@ class Tracker:
         if in_backward():
             self.recomputed = state
         elif self.run is not None:
-            self.run.latest = state
+            self.run.note_installed(state)
 
     def next_entry(self, name: str) -> tuple[TrackerState, TrackerState, str]:
         """The state in force, the state inside one more counted entry of `name`, and that entry's key."""
@@ -164,10 +152,9 @@ class Tracker:
     def finish_building(self) -> None:
         """From here on replicas draw different numbers. The caller re-keys torch's generators."""
         run = self.seeded_run()
-        if run.open_streams[0].name == "init":
-            run.open_streams[0] = OpenStream("dropout")
-        if run.building:
-            run.building = False
+        was_building = run.building
+        run.finish_building()
+        if was_building:
             self.key_python_and_numpy(per_replica=True)
 
     def start_interval(self, microbatch: int | None = None, carried: TrackerState | None = None) -> None:
@@ -189,7 +176,7 @@ class Tracker:
         if len(run.open_streams) > 1:
             key = derive(key, "open", run.open_streams)
             scope = next((derive(*opened) for opened in reversed(run.open_streams) if opened.labels), "")
-        run.rekeyings, run.first_stream = run.rekeyings + 1, name
+        run.note_rekeying(name)
         self.install(state._replace(stream=name, scope=scope), key)
 
     def positions(self) -> dict[str, str]:
@@ -202,27 +189,15 @@ class Tracker:
 
     def note_positions(self) -> None:
         """Keep what a re-keying in mid-step is about to erase, so that drift is still found at the step."""
-        history = self.seeded_run().history
-        for name, position in self.positions().items():
-            history[name] = derive(history.get(name), position)
+        self.seeded_run().note_positions(self.positions())
 
     def tick(self) -> None:
         """End a step."""
         run = self.seeded_run()
-        carried = self.leave_loop()
-        run.clock, run.looped = run.clock + 1, False
-        run.history.clear()
+        carried = run.leave_microbatch()
+        run.finish_step()
         self.finish_building()
         self.start_interval(carried=carried)
-
-    def leave_loop(self) -> TrackerState:
-        """Undo what a micro-batch did to the open streams, and return the last state outside one."""
-        run = self.seeded_run()
-        if run.before_loop is None:
-            return run.latest
-        (open_streams, state), run.before_loop = run.before_loop, None
-        run.open_streams[: len(open_streams)] = open_streams[: len(run.open_streams)]
-        return state
 
 
 def _unseeded() -> RuntimeError:

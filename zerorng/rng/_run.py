@@ -1,0 +1,98 @@
+"""The record of a seeded training run. No generator is touched here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from zerorng.rng._keys import derive
+from zerorng.rng._streams import Coordinates, TrackerState
+
+
+class OpenStream(NamedTuple):
+    """An entry of `Run.open_streams`: the base stream, which is first, or a fork that has not ended."""
+
+    name: str
+    labels: str = ""
+
+
+@dataclass
+class Run:
+    """What a seeded tracker knows of the training run: its seed, its clock, and which streams are open.
+
+    Unlike a `TrackerState`, it is not rewound when a program restores torch's generator.
+    """
+
+    seed: int
+    clock: int
+    coords: Coordinates
+    open_streams: list[OpenStream]
+    latest: TrackerState  # the last state installed outside a backward pass
+    building: bool = False  # no optimizer has been built, and no step taken
+    loaded: bool = False  # the seed came from a checkpoint
+    knows_coords: bool = True  # false while `coords` are a guess that the first optimizer may correct
+    before_loop: tuple[list[OpenStream], TrackerState] | None = None
+    looped: bool = False  # a loop has run at this clock
+    rekeyings: int = 0
+    first_stream: str = ""  # the stream that the last re-keying started
+    history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
+
+    def place(self, coords: Coordinates, *, is_known: bool) -> None:
+        self.coords, self.knows_coords = coords, is_known
+
+    def note_installed(self, state: TrackerState) -> None:
+        self.latest = state
+
+    def note_rekeying(self, stream: str) -> None:
+        self.rekeyings, self.first_stream = self.rekeyings + 1, stream
+
+    def note_positions(self, positions: dict[str, str]) -> None:
+        for name, position in positions.items():
+            self.history[name] = derive(self.history.get(name), position)
+
+    def open_fork(self, opened: OpenStream) -> None:
+        self.open_streams.append(opened)
+
+    def close_forks(self, depth: int) -> None:
+        """End every open stream but the first `depth`."""
+        del self.open_streams[depth:]
+
+    def switch(self, name: str) -> None:
+        self.open_streams[-1] = self.open_streams[-1]._replace(name=name)
+
+    def finish_building(self) -> None:
+        self.building = False
+        self._leave_init()
+
+    def _leave_init(self) -> None:
+        if self.open_streams[0].name == "init":
+            self.open_streams[0] = OpenStream("dropout")
+
+    def tick(self) -> None:
+        self.clock, self.looped = self.clock + 1, False
+
+    def finish_step(self) -> None:
+        self.tick()
+        self.history.clear()
+
+    def jump_to(self, seed: int, clock: int) -> None:
+        """Go on as after a saved run's step."""
+        self.seed, self.clock, self.loaded, self.looped = seed, clock, True, False
+        self.open_streams[0] = OpenStream("dropout")
+        self.history.clear()
+
+    def enter_microbatch(self) -> None:
+        outside = self.leave_microbatch()
+        self.before_loop = (list(self.open_streams), outside)
+        self._leave_init()  # which would give every micro-batch the same masks
+
+    def leave_microbatch(self) -> TrackerState:
+        """Undo what a micro-batch did to the open streams, and return the last state outside one."""
+        if self.before_loop is None:
+            return self.latest
+        (open_streams, state), self.before_loop = self.before_loop, None
+        self.open_streams[: len(open_streams)] = open_streams[: len(self.open_streams)]
+        return state
+
+    def finish_loop(self) -> None:
+        self.looped = True
