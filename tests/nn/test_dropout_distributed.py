@@ -1,10 +1,15 @@
+import copy
 import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import zerorng
 from tests.nn.test_dropout import seeded
 from tests.ranks import run_ranks
 from zerorng.nn import dropout
@@ -58,3 +63,38 @@ def special_cases():
 
 def test_transposed_partial_misshapen_and_compiled_dtensors():
     run_ranks(2, special_cases)
+
+
+def after_a_column_parallel_layer():
+    mesh = zerorng.init(seed=1, tensor_parallel=2).mesh["tp"]
+    whole, x = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Dropout(0.5), nn.Linear(64, 8)), torch.ones(4, 8)
+
+    def split(**options):
+        plan = {"0": ColwiseParallel(**options), "3": RowwiseParallel()}
+        return parallelize_module(copy.deepcopy(whole), mesh, plan)
+
+    def halves_are_equal(output):
+        masks = [torch.empty(4, 32), torch.empty(4, 32)]
+        dist.all_gather(masks, (output != 0).float())
+        return torch.equal(*masks)
+
+    # By default the layer gives a plain tensor, which doesn't say that it is a half.
+    model = split()
+    assert halves_are_equal(model[:3](x))
+    with zerorng.rng.fork("tensor"):
+        assert not halves_are_equal(model[:3](x))
+
+    zerorng.nn.replace_dropout(whole)
+    model = split(use_local_output=False)
+    outputs = []
+    for module in (whole, model):
+        with zerorng.rng.fork("dropout", "one key for both"):
+            outputs.append(module(x))
+        outputs[-1].square().sum().backward()
+    assert not halves_are_equal(model[:3](x).to_local())
+    torch.testing.assert_close(outputs[1] + 0, outputs[0])
+    torch.testing.assert_close(model[0].weight.grad.full_tensor(), whole[0].weight.grad)
+
+
+def test_after_a_column_parallel_layer_a_dtensor_gets_the_unsplit_mask_and_a_fork_its_own():
+    run_ranks(2, after_a_column_parallel_layer)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from zerorng.nn._operators import drop
 
@@ -17,17 +18,38 @@ if TYPE_CHECKING:
 _INTEGERS = (int, torch.SymInt, numbers.Integral)
 
 
-def dropout(x: Tensor, p: float, training: bool = True, *, shard: tuple[int, int, int] | None = None) -> Tensor:
+def dropout(
+    x: Tensor | None = None,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    shard: tuple[int, int, int] | None = None,
+    input: Tensor | None = None,
+) -> Tensor:
     """Zero each element of `x` with probability `p` and scale the rest by `1 / (1 - p)`, from the current stream.
+
+    It takes the arguments of `torch.nn.functional.dropout`, so `input` is another name for `x`.
 
     With `shard=(dim, start, full_size)`, `x` is `whole.narrow(dim, start, x.size(dim))` of a tensor that has
     `full_size` along `dim`, and gets that part of the whole's mask. A DTensor says this itself. The ranks that share
     the whole must be in one stream, as a tensor group is by default: don't fork the `tensor` stream around this.
     """
+    if x is None:
+        x, input = input, None
+    if x is None or input is not None:
+        raise TypeError("zerorng.nn.dropout takes one tensor. Pass it first, or as either x= or input=.")
+    if isinstance(x, Proxy):  # torch.fx is tracing: become one node of its graph
+        return x.tracer.create_proxy("call_function", dropout, (x, p, training, inplace), {"shard": shard})
     if not 0 <= p <= 1:
         raise ValueError(f"p={p} is not a probability. Pass a number from 0 to 1.")
     if not training or p == 0:
         return x
+    output = _drop_any(x, p, shard)
+    return x.copy_(output) if inplace else output
+
+
+def _drop_any(x: Tensor, p: float, shard: tuple[int, int, int] | None) -> Tensor:
     if not x.is_floating_point() or x.is_nested or x.layout != torch.strided:
         raise TypeError(
             f"zerorng.nn.dropout takes dense floating-point tensors, not a {'nested ' * x.is_nested}{x.layout} tensor "
@@ -89,8 +111,10 @@ class Dropout(torch.nn.Dropout):
     """A `torch.nn.Dropout` module that calls `zerorng.nn.dropout`. Its `forward` takes that function's `shard`."""
 
     def forward(self, input: Tensor, *, shard: tuple[int, int, int] | None = None) -> Tensor:
-        output = dropout(input, self.p, self.training, shard=shard)
-        return input.copy_(output) if self.inplace and output is not input else output
+        if isinstance(input, Proxy) and (path := cast(Any, input.tracer).path_of_module(self)):
+            # The graph calls this module, so that eval() reaches it. Its hooks have been traced already.
+            return input.tracer.create_proxy("get_attr", path, (), {}).forward(input, shard=shard)
+        return dropout(input, self.p, self.training, self.inplace, shard=shard)
 
 
 def replace_dropout(model: torch.nn.Module) -> int:
