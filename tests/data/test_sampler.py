@@ -106,3 +106,25 @@ def test_the_seed_is_the_one_in_force_when_iteration_starts():
 def test_bad_input(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         use()
+
+
+def test_a_label_gives_a_sampler_its_own_order_and_sample_seeds():
+    def first_batch(**options):
+        return MicrobatchSampler(1000, 8, 1, **{"seed": 1} | options).indices(0, 0)
+
+    batches = [first_batch(), first_batch(label="a"), first_batch(label="b"), first_batch(label="a", seed=2)]
+    assert len(set(map(tuple, batches))) == len({batch[0].seed for batch in batches}) == 4
+    assert first_batch(label="a") == batches[1]
+
+
+@pytest.mark.parametrize(
+    ("drop_last", "expected"),
+    [(False, [[3, 4, 5, 6], [7, 8, 9, 0], [1, 2, 3, 4]]), (True, [[3, 4, 5, 6], [0, 1, 2, 3], [4, 5, 6, 7]])],
+)
+def test_start_sample_places_the_first_step(drop_last, expected):
+    options = {"seed": 0, "shuffle": False, "drop_last": drop_last}
+    sampler = MicrobatchSampler(10, 4, 1, start_step=5, stop_step=8, start_sample=13, **options)
+    assert list(sampler) == expected
+    assert (sampler.epoch_of(5), sampler.epoch_of(7)) == (1, 2)
+    with pytest.raises(ValueError, match="step=4 is too small"):
+        sampler.indices(4, 0)

@@ -121,7 +121,7 @@ class Microbatches:
             for lap, index in enumerate(range(layout.dp_rank, self.count, layout.dp_size)):
                 for engine in engines:
                     engine.coordinator.start_lap(lap)
-                rng_hooks.microbatch_started(index)
+                rng_hooks.microbatch_started(index, self.count)
                 yield index
             for engine in engines:
                 engine.coordinator.start_lap(self.count)  # Later than any rank's last.

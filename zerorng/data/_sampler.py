@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from torch.utils.data import Sampler
 
 from zerorng import _layout
 from zerorng._layout import Layout
+from zerorng.data._course import Course
 from zerorng.data._shuffle import shuffled
-from zerorng.rng._keys import check_count, check_seed, derive
+from zerorng.data._watch import Watch
+from zerorng.rng._keys import as_seed, check_count, check_seed, derive
 from zerorng.rng._tracker import tracker
 
 _WINDOW = 4096  # positions of the shuffle worked out at a time
+
+
+class _Default(int):
+    """An integer that can be told from an equal one that the caller passed."""
+
+
+FROM_THE_START = _Default(0)
 
 
 class SampleIndex(int):
@@ -44,6 +53,11 @@ class MicrobatchSampler(Sampler[list[int]]):
     dropped or repeated; with `drop_last`, an epoch ends at its last whole step instead. `dataset` may be a length.
 
     `seed` and `layout` default to the run's at the time that iteration starts, so a loaded seed counts.
+
+    Args:
+        label: Gives this sampler its own order and sample seeds. Without it, samplers of equal length have one order.
+        start_sample: Where `start_step` begins, counted over all epochs, if earlier steps had another size.
+        check: Warn if `microbatches` is not the loop's count, or a resume doesn't go on where the run stopped.
     """
 
     def __init__(
@@ -52,12 +66,15 @@ class MicrobatchSampler(Sampler[list[int]]):
         microbatch_size: int,
         microbatches: int,
         *,
-        start_step: int = 0,
+        start_step: int = FROM_THE_START,
         stop_step: int | None = None,
         shuffle: bool = True,
         drop_last: bool = False,
         seed: int | None = None,
         layout: Layout | None = None,
+        label: str | None = None,
+        start_sample: int | None = None,
+        check: bool = True,
     ) -> None:
         if not isinstance(dataset, Sized) and not hasattr(dataset, "__index__"):
             raise TypeError(f"dataset is a {type(dataset).__name__}, which has no length. Pass a map-style data set.")
@@ -70,23 +87,27 @@ class MicrobatchSampler(Sampler[list[int]]):
         self._stop_step = None if stop_step is None else check_count("stop_step", stop_step)
         self._shuffle, self._layout = shuffle, layout
         self._seed = None if seed is None else check_seed(seed)
-        self._step_size = self._microbatch_size * self._microbatches
-        self._epoch_size = self._length - (self._length % self._step_size if drop_last else 0)
-        if self._epoch_size == 0:
+        self._has_start_step, self._check = start_step is not FROM_THE_START, check
+        if not isinstance(label, str | None):
+            raise TypeError(f'label={label!r} is a {type(label).__name__}. Pass a string, such as "photos".')
+        step_size = self._microbatch_size * self._microbatches
+        origin = (0, 0) if start_sample is None else (self._start_step, check_count("start_sample", start_sample))
+        self._course = Course(self._length, label or "", step_size, bool(drop_last), *origin)
+        if drop_last and self._length < step_size:
             raise ValueError(
-                f"With drop_last=True, {self._length} samples don't fill one step of {self._step_size}. "
+                f"With drop_last=True, {self._length} samples don't fill one step of {step_size}. "
                 "Use smaller or fewer micro-batches, or drop_last=False."
             )
 
     def epoch_of(self, step: int) -> int:
         """The epoch in which `step` begins."""
-        return check_count("step", step) * self._step_size // self._epoch_size
+        return self._course.position(self._check_step(step)) // self._length
 
     def indices(self, step: int, microbatch: int) -> list[int]:
         """The samples of one micro-batch, whichever replica it falls to."""
         if check_count("microbatch", microbatch) >= self._microbatches:
             raise ValueError(f"microbatch={microbatch} is past the end. A step has {self._microbatches}, from 0.")
-        return self._indices(self._run_seed(), check_count("step", step), microbatch)
+        return self._indices(self._run_seed(), self._check_step(step), microbatch)
 
     def __iter__(self) -> Iterator[list[int]]:
         seed, own = self._run_seed(), self._own_microbatches()
@@ -94,25 +115,38 @@ class MicrobatchSampler(Sampler[list[int]]):
             return iter(())
         stop = self._stop_step
         steps = itertools.count(self._start_step) if stop is None else range(self._start_step, stop)
-        return (self._indices(seed, step, microbatch) for step in steps for microbatch in own)
+        batches = (self._indices(seed, step, microbatch) for step in steps for microbatch in own)
+        return self._watched(batches) if self._check else batches
 
     def __len__(self) -> int:
         if self._stop_step is None:
             raise TypeError("This sampler is endless, so it has no length. Give it stop_step.")
         return len(range(self._start_step, self._stop_step)) * len(self._own_microbatches())
 
+    def _watched(self, batches: Iterable[list[int]]) -> Iterator[list[int]]:
+        is_placed = self._has_start_step or self._course.first_position > 0
+        watch = Watch(self._course, self._microbatches, self._start_step if is_placed else None)
+        for batch in batches:
+            watch.batch_read()
+            yield batch
+
+    def _check_step(self, step: int) -> int:
+        """`start_sample` says nothing of the steps before `start_step`."""
+        return check_count("step", step, self._course.first_step)
+
     def _run_seed(self) -> int:
-        return tracker.seeded_run().seed if self._seed is None else self._seed
+        seed = tracker.seeded_run().seed if self._seed is None else self._seed
+        return as_seed(derive("sampler", seed, self._course.label)) if self._course.label else seed
 
     def _own_microbatches(self) -> range:
         layout = self._layout or _layout.current()
         return range(layout.dp_rank, self._microbatches, layout.dp_size)
 
     def _indices(self, seed: int, step: int, microbatch: int) -> list[int]:
-        first = step * self._step_size + microbatch * self._microbatch_size
+        first = self._course.position(step) + microbatch * self._microbatch_size
         indices: list[int] = []
         for position in range(first, first + self._microbatch_size):
-            epoch, index = divmod(position, self._epoch_size)
+            epoch, index = divmod(position, self._length)
             if self._shuffle:
                 index = _window(seed, epoch, self._length, index // _WINDOW)[index % _WINDOW]
             indices.append(SampleIndex(index, seed, epoch))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from zerorng.data._sampler import SampleIndex
+from zerorng.data._threads import call_with_own_generators
 from zerorng.rng._keys import SEED_LIMIT, check_count, derive
 from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
@@ -26,7 +27,7 @@ class SeededDataset(Dataset):
 
     It seeds torch, Python and NumPy for each sample, and puts the caller's generators back afterwards.
     A `MicrobatchSampler` supplies the epoch; with any other sampler, call `set_epoch`. Wrap the outermost data set,
-    since `Subset` and its like replace the indices.
+    since `Subset` and its like replace the indices. A thread other than the training one reads in a forked process.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -52,8 +53,13 @@ class SeededDataset(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         samples = _Samples()
         samples.indices = [self._with_epoch(index) for index in indices]
+        samples += call_with_own_generators(self, SeededDataset._read, samples.indices)
+        return samples
+
+    def _read(self, indices: list[SampleIndex]) -> list[Any]:
+        samples = []
         with tracker.preserved(keep_tokens=False):
-            for index in samples.indices:
+            for index in indices:
                 _begin(index.seed, "sample", index.epoch, int(index))
                 samples.append(self.dataset[int(index)])
         return samples
@@ -80,7 +86,12 @@ class SeededCollate:
         self._collate = collate
 
     def __call__(self, samples: list[Any]) -> Any:
-        indices = cast(_Samples, samples).indices
+        if self._collate is default_collate:  # which draws nothing
+            return default_collate(list(samples))
+        return call_with_own_generators(self, SeededCollate._seed_and_collate, samples)
+
+    def _seed_and_collate(self, samples: _Samples) -> Any:
+        indices = samples.indices
         with tracker.preserved(keep_tokens=False):
             _begin(indices[0].seed, "collate", [[index.epoch, int(index)] for index in indices])
             return self._collate(list(samples))

@@ -17,7 +17,7 @@ from zerorng.optim._state import StateShard
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.rng import _hooks as rng_hooks
 
-SEED, CLOCK = "rng_seed", "rng_clock"  # in the first group
+SEED, CLOCK, DATA = "rng_seed", "rng_clock", "rng_data"  # in the first group
 _LOAD = "optimizer.load_state_dict()"
 _CURE = "Load it into an optimizer of the same class, on the same model, with the same groups."
 
@@ -38,6 +38,8 @@ def gather(runtime: Runtime) -> dict[str, Any]:
     groups = numbered(runtime.param_groups)
     if (seed_and_clock := rng_hooks.seed_and_clock()) is not None:
         groups[0][SEED], groups[0][CLOCK] = seed_and_clock
+    if courses := rng_hooks.data_courses():
+        groups[0][DATA] = courses
     state = {}
     for index, values in sorted(states.items()):
         param = own.params[index]
@@ -99,7 +101,10 @@ def load(runtime: Runtime, state_dict: dict[str, Any]) -> None:
         facts |= {param.name: _summary(values) for param, values in pairs}
     install(runtime, groups, shards)
     if seed is not None:
+        is_resume = (seed, clock) != rng_hooks.seed_and_clock()
         rng_hooks.load_seed_and_clock(seed, clock, runtime.config.topology.layout)
+        if is_resume and DATA in saved_groups[0]:
+            rng_hooks.load_data_courses(saved_groups[0][DATA])
 
 
 def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
@@ -113,7 +118,7 @@ def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
             "Build it with the same groups, and repeat any add_param_group() before loading."
         )
     # These describe how this process runs, or are no hyperparameters.
-    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", SEED, CLOCK)
+    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", SEED, CLOCK, DATA)
     merged = []
     for number, (group, loaded) in enumerate(zip(groups, saved, strict=True)):
         if missing := [key for key in ("lr", "betas", "momentum", "eps") if key in group and key not in loaded]:

@@ -16,8 +16,10 @@ __all__ = [
     "check_local_state",
     "check_optimizer_seed",
     "check_seed",
+    "data_courses",
     "fingerprint",
     "is_seeded",
+    "load_data_courses",
     "load_local_state",
     "load_resharded_state",
     "load_seed_and_clock",
@@ -93,12 +95,13 @@ def _give_loop_its_own_clock(run: Run) -> None:
         loop_started()
 
 
-def microbatch_started(index: int) -> None:
+def microbatch_started(index: int, count: int | None = None) -> None:
     """Re-key, so that the draws to come depend on the seed, the clock and `index` alone."""
     if (run := tracker.run) is None:
         return
     _give_loop_its_own_clock(run)
     tracker.note_positions()
+    run.note_loop_count(count)
     run.enter_microbatch()
     tracker.start_interval(index)
 
@@ -122,6 +125,15 @@ def fingerprint() -> str:
 def seed_and_clock() -> tuple[int, int] | None:
     """What an optimizer's state dict carries."""
     return None if tracker.run is None else (tracker.run.seed, tracker.run.clock)
+
+
+def data_courses() -> str:
+    """zerorng.data's record of its samplers, which an optimizer's state dict carries too. Empty if there were none."""
+    return "" if tracker.run is None else tracker.run.data_courses
+
+
+def load_data_courses(courses: str) -> None:
+    tracker.seeded_run().note_data_courses(courses, loaded=True)
 
 
 def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +37,10 @@ class Run:
     rekeyings: int = 0
     first_stream: str = ""  # the stream that the last re-keying started
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
+    loop_count: int | None = None  # the micro-batches of the last loop to start
+    thread: int = field(default_factory=threading.get_ident)  # the one that trains, and so owns the generators
+    data_courses: str = ""  # zerorng.data's record of its samplers, which is saved with the run
+    data_loads: int = 0  # how often a checkpoint has replaced that record
 
     def place(self, coords: Coordinates, *, is_known: bool) -> None:
         self.coords, self.knows_coords = coords, is_known
@@ -45,6 +50,13 @@ class Run:
 
     def note_rekeying(self, stream: str) -> None:
         self.rekeyings, self.first_stream = self.rekeyings + 1, stream
+        self.thread = threading.get_ident()
+
+    def note_data_courses(self, courses: str, *, loaded: bool = False) -> None:
+        self.data_courses, self.data_loads = courses, self.data_loads + loaded
+
+    def note_loop_count(self, count: int | None) -> None:
+        self.loop_count = count
 
     def note_positions(self, positions: dict[str, str]) -> None:
         for name, position in positions.items():

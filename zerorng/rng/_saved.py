@@ -170,7 +170,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
             "pinned": dict(current.pinned),
             "masks": describe_masks(current.masks),
         },
-    }
+    } | ({"data": run.data_courses} if run.data_courses else {})
 
 
 def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
@@ -193,7 +193,10 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
     before_loop = None
     if (outside := saved["before_loop"]) is not None:
         before_loop = [OpenStream(known(outside["base"]))], current._replace(counts=counts(outside))
-    return Run(seed, clock, coords, [base], current, bool(saved["building"]), loaded=True, before_loop=before_loop)
+    run = Run(seed, clock, coords, [base], current, bool(saved["building"]), loaded=True, before_loop=before_loop)
+    if "data" in saved:  # optional in format 1
+        run.note_data_courses(_text(saved["data"]), loaded=True)
+    return run
 
 
 def _parse(state: Any) -> _Parsed:
