@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,7 @@ def init(
     device: torch.device | str | None = None,
     deterministic: bool = False,
     timeout: float | timedelta | None = None,
+    draws: Literal["same", "different"] | None = None,
 ) -> Layout:
     """Join the job, and seed Python, NumPy and torch. Every rank calls it, before building the model.
 
@@ -47,6 +48,10 @@ def init(
         deterministic: Call `rng.set_deterministic()`, which also pins the threads of each rank.
         timeout: The longest wait for a peer, in seconds or as a timedelta: the default for all of zerorng's waits, and
             the timeout of a process group that is started here.
+        draws: What the script expects of torch's CPU generator, Python's and NumPy's. "same", for a script that gave
+            all ranks one seed: they are equal on all replicas, except inside a module's forward pass, a micro-batch, a
+            fork or a loader's worker. "different", for one that used `seed + rank`: they differ from here on. With
+            None they are equal until the first optimizer is built, and then differ.
     """
     if deterministic:
         rng.set_deterministic()  # First, because some of it works only before CUDA starts.
@@ -54,7 +59,7 @@ def init(
     timeout_s = parse_timeout(timeout)
     join_launch(chosen, timeout_s, is_asked=True)
     set_default_timeout(timeout_s)
-    seed = _agree(seed, tensor_parallel, mesh, deterministic)
+    seed = _agree(seed, tensor_parallel, mesh, deterministic, draws)
 
     rank, size = _layout.world()
     if mesh is None and dist.is_initialized():
@@ -64,7 +69,7 @@ def init(
         mesh = init_device_mesh(chosen.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
     layout = Layout(rank, size, chosen) if mesh is None else _layout.from_mesh(mesh, chosen)
     _layout.install(layout)
-    rng_hooks.start(seed, layout)
+    rng_hooks.start(seed, layout, draws=draws)
     return layout
 
 
@@ -117,7 +122,7 @@ def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -
     return chosen
 
 
-def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool) -> int:
+def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool, draws: Any) -> int:
     """Check the arguments on all ranks, and return the job's seed."""
     channel, what = world_channel(), "zerorng.init()"
 
@@ -127,8 +132,10 @@ def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: boo
 
     with all_or_none(compare) as facts:
         given = None if seed is None else rng_hooks.check_seed(seed)
+        rng_hooks.check_draws(draws)
         _check_shape(tensor_parallel, mesh, channel.size)
         facts |= {"seed": given, "tensor_parallel": tensor_parallel, "deterministic": bool(deterministic)}
+        facts["draws"] = draws
         facts["mesh"] = None if mesh is None else f"{mesh.mesh_dim_names} {mesh.mesh.tolist()}"
     if given is not None:
         return given

@@ -14,9 +14,9 @@ def layout(rank=0, dp=0, sp=0, pp=0, tp=0, dp_size=1):
     return Layout(rank, 64, torch.device("cpu"), dp_rank=dp, dp_size=dp_size, sp_rank=sp, pp_rank=pp, tp_rank=tp)
 
 
-def train_as(seed=1, **place):
+def train_as(seed=1, draws=None, **place):
     """Seed, and get to where a script is once it has built its optimizer."""
-    _hooks.start(seed, layout(**place))
+    _hooks.start(seed, layout(**place), draws=draws)
     _hooks.optimizer_built(None, layout(**place))
 
 

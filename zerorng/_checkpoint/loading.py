@@ -115,6 +115,11 @@ class _Load:
         change = f"{checkpoint.path} was saved on {then}, and is loaded on {now}."
         if self._random["tracker"] is None:
             return [f"{change} That run gave zerorng no seed, so the generators are left as they are."]
+        if rng_hooks.has_common_generators(self._random):
+            return [
+                f"{change} Draws inside zerorng.microbatches(), and those that all replicas share, are the saved "
+                "run's. Dropout masks outside that loop are each replica's own, so they follow the new layout."
+            ]
         return [
             f"{change} Random streams go on from the saved seed and clock, so draws inside zerorng.microbatches() are "
             "those of the saved run. Python's and NumPy's generators are derived afresh: their draws, and torch's "

@@ -21,3 +21,10 @@ def never_compile(function: Callable[..., Any]) -> None:
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def never_compile_frame(function: Callable[..., Any]) -> None:
+    """As `never_compile`, but the functions that it calls are compiled as usual."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)

@@ -42,3 +42,8 @@ def set_initial_seed(initial_seed: int) -> None:
 def position(state: torch.Tensor) -> memoryview:
     """The bytes of `state` that decide the next draws."""
     return state.numpy().data[_SEED_FIELD.size :]
+
+
+def digest(state: torch.Tensor) -> str:
+    """A hash of `position`."""
+    return hashlib.sha256(position(state)).hexdigest()

@@ -12,7 +12,7 @@ from zerorng._compat.compiler import outside_compiler
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive, encode_labels
 from zerorng.rng._run import OpenStream, Run
-from zerorng.rng._streams import TrackerState, stream_key
+from zerorng.rng._streams import TrackerState, common_key, stream_key
 from zerorng.rng._tracker import tracker
 
 _Arguments = ParamSpec("_Arguments")
@@ -72,7 +72,7 @@ def _enter(entries: list[_Entry], name: str, labels: tuple[Any, ...]) -> None:
     opened = OpenStream(name, encode_labels(labels) if labels else "")
     if labels:
         outer = tracker.replayable_state()
-        inner = outer._replace(stream=name, scope=derive(*opened), counts=(), pinned=())
+        inner = outer._replace(stream=name, scope=derive(*opened), counts=(), pinned=(), passes=None)
         key = derive(stream_key(outer, name, tracker.stream(name)), "labels", opened.labels)
     else:
         outer, inner, key = tracker.next_entry(name)
@@ -123,9 +123,12 @@ def switch(name: str) -> str:
     the micro-batch in which it was made.
     """
     outer, inner, key = tracker.next_entry(name)
+    if (run := tracker.run) is not None and not in_backward():
+        run.switch(name)
+        if run.is_common(inner.interval.microbatch) and run.set_aside is None:
+            inner = inner._replace(passes=0)
+            key = key if name == "init" else derive(common_key(inner.interval), "switch", inner.count(name))
     tracker.install(inner, key)
-    if tracker.run is not None and not in_backward():
-        tracker.run.switch(name)
     return outer.stream
 
 

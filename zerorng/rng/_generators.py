@@ -115,11 +115,11 @@ def set_torch_state(state: TorchState, initial_seed: int | None = None) -> None:
         device.set_state(state.device)
 
 
-def key_torch(key: str, initial_seed: int) -> None:
-    """Start torch's generators on `key`. The CPU's is always keyed: checkpointing relies on it."""
+def key_torch(key: str, initial_seed: int, device_key: str) -> None:
+    """Start torch's generators on their keys. The CPU's is always keyed: checkpointing relies on it."""
     torch.default_generator.set_state(cpu_generator.cpu_state(key, initial_seed))
     if (device := accelerator()) is not None:
-        device.seed(as_seed(key))
+        device.seed(as_seed(device_key))
 
 
 def torch_digest() -> str:
@@ -146,13 +146,35 @@ def numpy_generator_class() -> Any:
     return type(np.random.get_bit_generator())  # type: ignore[attr-defined]
 
 
+class HostState(NamedTuple):
+    """The states of Python's and NumPy's global generators, as values that can be compared."""
+
+    python: tuple[Any, ...]
+    numpy: dict[str, Any]
+
+
+def get_host_state() -> HostState:
+    return HostState(random.getstate(), _with_lists(np.random.get_state(legacy=False)))
+
+
+def _with_lists(value: Any) -> Any:
+    """NumPy also sets a state many times faster from a list than from an array."""
+    if isinstance(value, dict):
+        return {name: _with_lists(item) for name, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def set_host_state(state: HostState) -> None:
+    random.setstate(state.python)
+    np.random.set_state(state.numpy)
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Put every default generator back on exit."""
-    python, numpy, torch_state = random.getstate(), np.random.get_state(legacy=False), get_torch_state()
+    host_state, torch_state = get_host_state(), get_torch_state()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        set_host_state(host_state)
         set_torch_state(torch_state)

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from zerorng._layout import Layout
-from zerorng.rng import _generators
+from zerorng.rng import _forward, _generators
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._ranks import call_before_collectives
-from zerorng.rng._run import Run
-from zerorng.rng._saved import check_local_state, load_local_state, load_resharded_state, local_state
+from zerorng.rng._run import Draws, Run, check_draws
+from zerorng.rng._saved import (
+    check_local_state,
+    has_common_generators,
+    load_local_state,
+    load_resharded_state,
+    local_state,
+)
 from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
 
 __all__ = [
     "call_before_collectives",
+    "check_draws",
     "check_local_state",
     "check_optimizer_seed",
     "check_seed",
     "data_courses",
+    "declared_draws",
     "fingerprint",
+    "has_common_generators",
     "is_seeded",
     "load_data_courses",
     "load_local_state",
@@ -29,6 +38,7 @@ __all__ = [
     "microbatch_started",
     "optimizer_built",
     "seed_and_clock",
+    "set_draws",
     "start",
     "step_finished",
 ]
@@ -39,17 +49,40 @@ def is_seeded() -> bool:
     return tracker.run is not None
 
 
-def start(seed: int, layout: Layout, *, stream: str = "init") -> None:
+def start(seed: int, layout: Layout, *, stream: str = "init", draws: Draws = None) -> None:
     """Restart at clock 0, dropping the streams added since the last start.
 
-    Python's and NumPy's generators are equal on all ranks while models are built, and then one for each replica.
+    `draws` says when the host's generators differ between replicas: from now on ("different"), once an optimizer is
+    built (None), or only inside forward passes, micro-batches and forks ("same").
     """
     seed = check_seed(seed)
+    check_draws(draws)
     tracker.stream(stream)
+    if draws == "different" and stream == "init":
+        stream = "dropout"
     tracker.use_streams(tracker.declared | {stream: tracker.declared.get(stream, tracker.streams[stream])})
     tracker.tokens.forget_manual_seeds()
     _generators.use_device(layout.device)
-    tracker.begin(Interval(seed, building=stream == "init"), Coordinates.of(layout), stream)
+    tracker.begin(Interval(seed, building=stream == "init"), Coordinates.of(layout), stream, draws=draws)
+    if draws == "same":
+        _forward.start_watching()
+
+
+def declared_draws() -> Draws:
+    """The `draws` that is in force."""
+    return None if tracker.run is None else tracker.run.draws
+
+
+def set_draws(draws: Draws) -> None:
+    """Change the `draws` of a seeded run, and keep its seed and clock. Every rank must call it."""
+    check_draws(draws)
+    run = tracker.seeded_run()
+    if draws == run.draws:
+        return
+    run.declare(draws)
+    if draws == "same":
+        _forward.start_watching()
+    tracker.restart_generators()
 
 
 def check_optimizer_seed(seed: int | None) -> None:

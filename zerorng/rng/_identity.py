@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from zerorng.rng import _forward
 from zerorng.rng._keys import check_count, check_seed
 from zerorng.rng._registry import streams
 from zerorng.rng._saved import describe_streams, parse_streams
@@ -30,6 +31,7 @@ class Identity:
     stream: str  # the one that was current at that start
     _stream_seeds: tuple[tuple[str, int], ...] = field(repr=False)
     _added_streams: str = field(repr=False)  # as JSON, so that the record can be hashed
+    _has_same_draws: bool = field(default=False, repr=False)
 
     @property
     def stream_seeds(self) -> dict[str, int]:
@@ -39,6 +41,7 @@ class Identity:
     def as_dict(self) -> dict[str, Any]:
         """The record as values that JSON can hold. `rng.replay` takes this too."""
         plain = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        plain |= {"draws": "same"} if self._has_same_draws else {}
         return plain | {"stream_seeds": self.stream_seeds, "added_streams": json.loads(self._added_streams)}
 
 
@@ -46,15 +49,16 @@ def identity() -> Identity:
     """A record to log beside a micro-batch. Taking it draws nothing."""
     state, seeds = tracker.state(bind=False), tuple(streams().items())
     interval, added = state.interval, json.dumps(describe_streams())
-    stream = tracker.seeded_run().first_stream
-    return Identity(interval.seed, interval.clock, interval.microbatch, *state.coords, stream, seeds, added)
+    stream, same = tracker.seeded_run().first_stream, tracker.seeded_run().draws == "same"
+    return Identity(interval.seed, interval.clock, interval.microbatch, *state.coords, stream, seeds, added, same)
 
 
 @contextlib.contextmanager
 def replay(record: Identity | Mapping[str, Any]) -> Iterator[None]:
     """Draw as that rank did from the start of that micro-batch or step, then put everything back.
 
-    It needs no process group and no seed. Python's and NumPy's generators are seeded, but not as they stood then.
+    It needs no process group and no seed. Python's and NumPy's generators repeat a micro-batch's draws, and
+    outside one are only seeded.
     """
     fields = record.as_dict() if isinstance(record, Identity) else record
     try:
@@ -69,7 +73,10 @@ def replay(record: Identity | Mapping[str, Any]) -> Iterator[None]:
         raise ValueError(f"This is not an identity ({error!r}). Pass rng.identity() or its as_dict().") from error
     with tracker.preserved():
         tracker.use_streams(BUILT_IN | added)
-        tracker.begin(interval, coords, stream, borrowed=True)
+        is_same = fields.get("draws") == "same"
+        tracker.begin(interval, coords, stream, borrowed=True, draws="same" if is_same else None)
+        if is_same:
+            _forward.start_watching()
         if streams() != logged:
             raise ValueError(
                 "This identity's stream seeds don't follow from its other fields. It was edited, or taken inside a "

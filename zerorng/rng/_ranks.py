@@ -53,13 +53,17 @@ def _report() -> _Report:
         stream = {"varies_over": ["replica"], "position": digest, "draws": [digest], "definition": None}
         return report | {"run": None, "streams": {"dropout": stream}}
     state, positions = tracker.state(bind=False), tracker.positions()
+    is_own = run.draws != "same"  # the CPU generator, that is
     streams = {
         name: {
             "varies_over": list(stream.varies_over),
             "definition": repr(stream),
             "position": f"{run.history.get(name)} {positions.get(name)}",
             "count": state.count(name),
-            "draws": [entries_key(state, name, stream), *([digest] if name == state.stream else [])],
+            "draws": [
+                entries_key(state, name, stream),
+                *([digest] if name == state.stream and is_own else []),
+            ],
         }
         for name, stream in tracker.streams.items()
     }
@@ -151,12 +155,16 @@ def load_states(states: Sequence[Mapping[str, Any]]) -> None:
         for problem in dict.fromkeys(filter(None, problems)):
             warn(f"On {name_ranks([peer for peer in range(size) if problems[peer] == problem])}: {problem}")
         return
+    are_common = _saved.has_common_generators(states[0])
     _saved.load_resharded_state(states[0])
     change = f"world size {len(states)}, and this one is {size}" if len(states) != size else "another mesh"
+    if are_common:
+        warn(f"The random states were saved at {change}, so only the draws that all replicas share go on bit for bit.")
+        return
     outcome = (
         "They were saved with no seed, so every generator is left as it was."
         if states[0]["tracker"] is None
         else "The seed, the clock and added streams were. torch's, Python's and NumPy's generators are derived "
-        "afresh from those, so only torch's draws inside microbatches() go on bit for bit."
+        "afresh from those, so only draws inside microbatches() go on bit for bit."
     )
     warn(f"The random states were saved at {change}, so the generators' own states were not restored. {outcome}")

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from zerorng.rng._generators import HostState
 from zerorng.rng._keys import derive
 from zerorng.rng._streams import Coordinates, TrackerState
+
+Draws = Literal["same", "different"] | None
+
+
+def check_draws(draws: object) -> None:
+    if draws not in ("same", "different", None):
+        raise ValueError(
+            f'draws={draws!r} is unknown. Pass "same" for a script that gave all ranks one seed, or "different" for '
+            "one that used seed + rank."
+        )
 
 
 class OpenStream(NamedTuple):
@@ -41,6 +52,19 @@ class Run:
     thread: int = field(default_factory=threading.get_ident)  # the one that trains, and so owns the generators
     data_courses: str = ""  # zerorng.data's record of its samplers, which is saved with the run
     data_loads: int = 0  # how often a checkpoint has replaced that record
+    draws: Draws = None
+    set_aside: HostState | None = None  # Python's and NumPy's states, while a micro-batch or a forward pass has its own
+
+    def is_common(self, microbatch: int | None) -> bool:
+        """Whether all replicas are to have the same generators on the host, outside forward passes."""
+        is_on_base = len(self.open_streams) == 1 and self.open_streams[0].name in ("init", "dropout")
+        return self.draws == "same" and microbatch is None and is_on_base
+
+    def declare(self, draws: Draws) -> None:
+        self.draws = draws
+
+    def keep_aside(self, state: HostState | None) -> None:
+        self.set_aside = state
 
     def place(self, coords: Coordinates, *, is_known: bool) -> None:
         self.coords, self.knows_coords = coords, is_known

@@ -11,9 +11,9 @@ import torch
 
 from zerorng._compat import cpu_generator
 from zerorng._messages import warn
-from zerorng.rng import _generators
+from zerorng.rng import _forward, _generators
 from zerorng.rng._keys import check_count, check_seed
-from zerorng.rng._run import OpenStream, Run
+from zerorng.rng._run import OpenStream, Run, check_draws
 from zerorng.rng._streams import BUILT_IN, COORDINATES, Coordinates, Interval, MaskCounter, Stream, TrackerState
 from zerorng.rng._tracker import tracker
 
@@ -23,8 +23,7 @@ FORMAT = 1
 class _Parsed(NamedTuple):
     """A saved random state whose every part has been checked, so that loading it can't fail."""
 
-    python: tuple[Any, ...]
-    numpy: dict[str, Any]
+    host: _generators.HostState
     cpu: torch.Tensor
     accelerator: tuple[str, torch.Tensor | int] | None
     run: Run | None
@@ -33,12 +32,10 @@ class _Parsed(NamedTuple):
 
 def local_state() -> dict[str, Any]:
     """This rank's generators and tracker. Nothing is drawn or changed."""
-    version, words, gauss = random.getstate()
     state, device = _generators.get_torch_state(), _generators.accelerator()
     return {
         "format": FORMAT,
-        "python": {"version": version, "words": _tensor(words), "gauss": gauss},
-        "numpy": _from_numpy(np.random.get_state(legacy=False)),
+        **_describe_host(_generators.get_host_state()),
         "torch": state.cpu,
         "accelerator": None if device is None else {"type": device.kind, "state": state.device},
         "tracker": None if tracker.run is None else _describe_run(tracker.run),
@@ -66,42 +63,74 @@ def _training() -> bool:
 
 
 def restore(state: Any) -> str | None:
-    """Load `state`, and return a notice if the accelerator's generator was left out."""
+    """Load `state`, and return a notice if some generator was left out."""
     parsed = _parse(state)
+    if (conflict := _draws_conflict(parsed.run)) is not None:
+        load_resharded_state(state)
+        return conflict
     device_state, problem = _usable_device_state(parsed.accelerator)
     torch_state = _generators.TorchState(parsed.cpu, device_state)
     if parsed.run is None:
         _generators.set_torch_state(torch_state)
     else:
-        tracker.adopt(parsed.run, parsed.streams)
+        _adopt(parsed.run, parsed.streams)
         current = parsed.run.latest
         tracker.rekey(current)  # for an accelerator whose state is left out
         tracker.install(current, torch_state)
-    random.setstate(parsed.python)
-    np.random.set_state(parsed.numpy)
+    _generators.set_host_state(parsed.host)
+    if parsed.run is not None and parsed.run.building and parsed.run.draws == "different":
+        tracker.restart_generators()
     return problem
 
 
+def _draws_conflict(saved: Run | None) -> str | None:
+    """A notice if the saved generators would break what this script declared of them."""
+    then, now = saved and saved.draws, tracker.run and tracker.run.draws
+    if tracker.run is None or (then == "same") == (now == "same"):
+        return None
+    outcome = "are left as they are" if saved is None else "are derived afresh from the saved seed and clock"
+    return (
+        f"The random state was saved with draws={then!r}, and this run has draws={now!r}. So the generators {outcome}, "
+        "and only draws inside zerorng.microbatches() can be the saved run's. For an exact resume, keep the same draws."
+    )
+
+
+def has_common_generators(state: Any) -> bool:
+    """Whether one rank's saved host generators serve every replica, on any layout."""
+    return _is_common(_parse(state).run)
+
+
+def _is_common(saved: Run | None) -> bool:
+    return saved is not None and not saved.building and saved.latest.passes is not None and not _draws_conflict(saved)
+
+
 def load_resharded_state(state: Any) -> None:
-    """Continue from rank 0's `local_state` on another layout: every generator is derived from its seed and clock.
+    """Continue from rank 0's `local_state` on another layout: a replica's generators follow from its seed and clock.
 
     A state saved with no seed has neither, so the generators are left as they are.
     """
     parsed = _parse(state)
     if (run := parsed.run) is None:
         return
-    training = _training()
+    training, is_common, saved = _training(), _is_common(run), run.latest
     coords, is_known = tracker.own_coords()
     run.place(coords, is_known=is_known)
-    tracker.adopt(run, parsed.streams)
-    outside = run.leave_microbatch()
+    _adopt(run, parsed.streams)
     if training and run.building:
-        tracker.finish_building()
-    if run.building and run.latest.interval.building:
-        tracker.rekey(run.latest._replace(coords=run.coords))
-    else:
-        tracker.start_interval(carried=outside)
-    tracker.key_python_and_numpy(per_replica=not run.building)
+        run.finish_building()
+    tracker.restart_generators()
+    if is_common:
+        tracker.install(saved._replace(coords=coords), _generators.TorchState(parsed.cpu, None))
+        _generators.set_host_state(parsed.host)
+
+
+def _adopt(run: Run, streams: dict[str, Stream]) -> None:
+    """`draws` describes the script, so the one in force outlasts a load."""
+    if tracker.run is not None:
+        run.declare(tracker.run.draws)
+    tracker.adopt(run, streams)
+    if run.draws == "same":
+        _forward.start_watching()
 
 
 def _usable_device_state(saved: tuple[str, torch.Tensor | int] | None) -> tuple[torch.Tensor | int | None, str | None]:
@@ -149,6 +178,26 @@ def parse_masks(described: Mapping[str, Any] | None) -> MaskCounter | None:
     return None if described is None else MaskCounter(_text(described["key"]), check_count("made", described["made"]))
 
 
+def _describe_host(state: _generators.HostState) -> dict[str, Any]:
+    version, words, gauss = state.python
+    return {"python": {"version": version, "words": _tensor(words), "gauss": gauss}, "numpy": _from_numpy(state.numpy)}
+
+
+def _parse_python(saved: Mapping[str, Any]) -> tuple[Any, ...]:
+    gauss = None if saved["gauss"] is None else float(saved["gauss"])
+    state = (saved["version"], tuple(saved["words"].tolist()), gauss)
+    random.Random(0).setstate(state)
+    return state
+
+
+def _parse_numpy(saved: Mapping[str, Any]) -> dict[str, Any]:
+    state = _to_numpy(saved)
+    np.random.RandomState(_generators.numpy_generator_class()(0)).set_state(state)
+    if state["bit_generator"] == "MT19937" and not 0 <= state["state"]["pos"] <= 624:
+        raise ValueError(f"its position is {state['state']['pos']}")  # NumPy would read out of bounds
+    return state
+
+
 def _describe_run(run: Run) -> dict[str, Any]:
     current = tracker.state(bind=False)
     before_loop = run.before_loop and {"base": run.before_loop[0][0].name, "counts": dict(run.before_loop[1].counts)}
@@ -160,6 +209,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
         "before_loop": before_loop,
         "building": int(run.building),
         "streams": describe_streams(),
+        **_present(draws=run.draws, set_aside=run.set_aside and _describe_host(run.set_aside)),
         "frame": {  # Format 1's name for the tracker's state.
             "clock": current.interval.clock,
             "microbatch": current.interval.microbatch,
@@ -169,8 +219,13 @@ def _describe_run(run: Run) -> dict[str, Any]:
             "counts": dict(current.counts),
             "pinned": dict(current.pinned),
             "masks": describe_masks(current.masks),
+            **_present(passes=current.passes),
         },
     } | ({"data": run.data_courses} if run.data_courses else {})
+
+
+def _present(**optional: Any) -> dict[str, Any]:
+    return {name: value for name, value in optional.items() if value is not None}
 
 
 def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
@@ -188,7 +243,9 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
     interval = Interval(seed, check_count("clock", at["clock"]), microbatch, bool(at["building"]))
     pinned = tuple(sorted((_text(name), _text(key)) for name, key in at["pinned"].items()))
     current = TrackerState(interval, coords, known(at["stream"]), _text(at["scope"]), counts(at), pinned)
-    current = current._replace(masks=parse_masks(at.get("masks")))  # optional in format 1
+    # What is read with `get` is optional in format 1.
+    passes = None if at.get("passes") is None else check_count("passes", at["passes"])
+    current = current._replace(masks=parse_masks(at.get("masks")), passes=passes)
     base = OpenStream(known(saved["base"]))
     before_loop = None
     if (outside := saved["before_loop"]) is not None:
@@ -196,6 +253,10 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
     run = Run(seed, clock, coords, [base], current, bool(saved["building"]), loaded=True, before_loop=before_loop)
     if "data" in saved:  # optional in format 1
         run.note_data_courses(_text(saved["data"]), loaded=True)
+    check_draws(saved.get("draws"))
+    run.declare(saved.get("draws"))
+    if (aside := saved.get("set_aside")) is not None:
+        run.keep_aside(_generators.HostState(_parse_python(aside["python"]), _parse_numpy(aside["numpy"])))
     return run
 
 
@@ -206,14 +267,9 @@ def _parse(state: Any) -> _Parsed:
         if state["format"] != FORMAT:
             raise ValueError(f"it is {state['format']!r}, and this version of zerorng reads {FORMAT}")
         part = "python"
-        gauss = None if state[part]["gauss"] is None else float(state[part]["gauss"])
-        python = (state[part]["version"], tuple(state[part]["words"].tolist()), gauss)
-        random.Random(0).setstate(python)
+        python = _parse_python(state[part])
         part = "numpy"
-        numpy = _to_numpy(state[part])
-        np.random.RandomState(_generators.numpy_generator_class()(0)).set_state(numpy)
-        if numpy["bit_generator"] == "MT19937" and not 0 <= numpy["state"]["pos"] <= 624:
-            raise ValueError(f"its position is {numpy['state']['pos']}")  # NumPy would read out of bounds
+        host = _generators.HostState(python, _parse_numpy(state[part]))
         part = "torch"
         cpu = _bytes(state[part])
         if cpu.numel() != cpu_generator.CPU_STATE_BYTES:
@@ -233,7 +289,7 @@ def _parse(state: Any) -> _Parsed:
             f"The saved random state is damaged in its {part!r} part ({why}). Nothing was loaded. "
             "Use another checkpoint, or leave the random state out."
         ) from error
-    return _Parsed(python, numpy, cpu, accelerator, run, streams)
+    return _Parsed(host, cpu, accelerator, run, streams)
 
 
 def _text(value: Any) -> str:
@@ -250,13 +306,13 @@ def _bytes(value: Any) -> torch.Tensor:
 
 
 def _tensor(words: Any) -> torch.Tensor:
-    return torch.from_numpy(np.asarray(words).astype(np.int64))
+    return torch.from_numpy(np.asarray(words, np.uint64).astype(np.int64))
 
 
 def _from_numpy(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _from_numpy(item) for name, item in value.items()}
-    return _tensor(value) if isinstance(value, np.ndarray) else value
+    return _tensor(value) if isinstance(value, list) else value
 
 
 def _to_numpy(value: Any) -> Any:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from zerorng import _layout
 from zerorng._compat import cpu_generator
 from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.forward_passes import watch
 from zerorng.rng import _generators, _hooks
 from zerorng.rng._keys import as_seed, check_seed, derive, encode_labels
 from zerorng.rng._streams import Coordinates, Interval
@@ -31,7 +32,7 @@ def seed_all(seed: int, *, stream: str = "init") -> None:
     if _layout.installed() is None and not dist.is_initialized() and os.environ.get("RANK", "").isdecimal():
         rank = int(os.environ["RANK"])  # the launcher has said which rank this will be
         layout = dataclasses.replace(layout, rank=rank, dp_rank=rank)
-    _hooks.start(seed, layout, stream=stream)
+    _hooks.start(seed, layout, stream=stream, draws=_hooks.declared_draws())
     tracker.seeded_run().place(Coordinates.of(layout), is_known=_layout.installed() is not None)
 
 
@@ -52,6 +53,7 @@ def advance() -> None:
 def reset() -> None:
     """Forget the seed and every added stream. zerorng then leaves the generators alone, as before seeding."""
     tracker.reset()
+    watch.stop()
     _generators.use_device(torch.device("cpu"))
 
 

@@ -78,6 +78,7 @@ class TrackerState(NamedTuple):
     counts: tuple[tuple[str, int], ...] = ()  # entries so far, sorted by stream
     pinned: tuple[tuple[str, str], ...] = ()  # keys that set_stream_state put in place of the derived ones
     borrowed: bool = False  # `coords` are another rank's, as in a replay
+    passes: int | None = None  # forward passes that drew; None unless the host's generators are common to all replicas
     masks: MaskCounter | None = None  # None while the user's own seed is in force
 
     def count(self, name: str) -> int:
@@ -120,3 +121,8 @@ def entries_key(state: TrackerState, name: str, stream: Stream) -> str:
         return pinned
     key = stream_key(state, name, stream, clocked=state.interval.microbatch is not None)
     return derive(key, "entries", state.scope, stream.clocked and state.interval.building)
+
+
+def common_key(interval: Interval) -> str:
+    """The key of the CPU generator under `draws="same"`, outside forward passes. All ranks have it."""
+    return derive("common", interval.seed, interval.clock, interval.salt)

@@ -37,9 +37,11 @@ def _text_of(state: TrackerState) -> str:
 
     It leaves out this process's own coordinates, so that ranks on one stream hold equal generator states.
     """
-    (seed, clock, microbatch, building, salt), coords, stream, scope, counts, pinned, borrowed, masks = state
+    (seed, clock, microbatch, building, salt), coords, stream, scope, counts, pinned, borrowed, passes, masks = state
     when = f"Moment(seed={seed}, clock={clock}, microbatch={microbatch}, building={building}, salt={salt!r})"
     counter = None if masks is None else f"Masks(key={masks.key!r}, made={masks.made})"
+    if passes is not None:
+        counter = f"{counter}, passes={passes}"
     if not borrowed:
         return f"({when}, {stream!r}, {scope!r}, {counts}, {pinned}, False, {counter})"
     where = "Place(rank={}, dp={}, sp={}, pp={}, tp={})".format(*coords)
@@ -134,7 +136,7 @@ class TokenTable:
                 self._remember(initial_seed, state)
             return state
         binding = self._by_manual_seed.get(initial_seed)
-        latest = latest and latest._replace(masks=None)
+        latest = latest and latest._replace(masks=None, passes=latest.passes and 0)
         if in_backward():
             return self._recomputed(initial_seed, binding) or latest
         if latest is None:
@@ -156,6 +158,10 @@ class TokenTable:
         if bind:
             self._by_manual_seed.put(initial_seed, _Binding(latest, self._boundaries, first_node))
         return latest
+
+    def knows(self, initial_seed: int) -> bool:
+        """Whether this is a token or a manual seed for which the table has a state."""
+        return self._by_token.get(initial_seed) is not None or self._by_manual_seed.get(initial_seed) is not None
 
     def forget_manual_seeds(self) -> None:
         self._by_manual_seed = _Bindings()
@@ -179,7 +185,7 @@ class TokenTable:
     def check_not_forgotten(self) -> None:
         """Refuse to recompute a fork from a state that is gone: its gradient would be wrong."""
         initial_seed = torch.initial_seed()
-        if self._by_token.get(initial_seed) is not None or self._by_manual_seed.get(initial_seed) is not None:
+        if self.knows(initial_seed):
             return
         if is_token(initial_seed):
             raise _forgotten()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 
+import torch
+
 from zerorng import _layout
 from zerorng._compat import cpu_generator
 from zerorng._compat.autograd import in_backward
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive
-from zerorng.rng._run import OpenStream, Run
+from zerorng.rng._run import Draws, OpenStream, Run
 from zerorng.rng._streams import (
     BUILT_IN,
     Coordinates,
@@ -18,6 +20,7 @@ from zerorng.rng._streams import (
     MaskCounter,
     Stream,
     TrackerState,
+    common_key,
     entries_key,
     stream_key,
 )
@@ -87,7 +90,8 @@ class Tracker:
         """Make `state` the one in force, with torch's generators started on a key, or set to states of their own."""
         if isinstance(source, str):
             state = state._replace(masks=MaskCounter(source))
-            _generators.key_torch(source, self.tokens.token(state))
+            device_key = source if state.passes is None or state.stream == "init" else self.replica_key(state, source)
+            _generators.key_torch(source, self.tokens.token(state), device_key)
         else:
             _generators.set_torch_state(source, self.tokens.token(state))
         if in_backward():
@@ -95,12 +99,35 @@ class Tracker:
         elif self.run is not None:
             self.run.note_installed(state)
 
+    def put_back(self, cpu: torch.Tensor, latest: TrackerState) -> None:
+        """Undo an `install` on the CPU. `latest` is what the run's was before it."""
+        torch.default_generator.set_state(cpu)
+        if not in_backward():
+            self.seeded_run().note_installed(latest)
+
+    def last_state(self) -> TrackerState:
+        """The state in force or, if a manual seed has replaced its token, the last one that was installed."""
+        return self.tokens.named() or (self.recomputed if in_backward() else None) or self.seeded_run().latest
+
+    def state_for_forward_pass(self) -> TrackerState | None:
+        """The state in force, or None in a backward pass under a seed that no forward pass has met."""
+        if in_backward():
+            self.tokens.check_not_forgotten()
+            if not self.tokens.knows(torch.initial_seed()):
+                return None
+        return self.state()
+
+    def replica_key(self, state: TrackerState, common_key: str) -> str:
+        """A key that varies as the dropout stream does, made from one that all replicas have."""
+        timeless = state._replace(interval=Interval(0))
+        return derive(common_key, stream_key(timeless, "dropout", self.streams["dropout"]))
+
     def next_entry(self, name: str) -> tuple[TrackerState, TrackerState, str]:
         """The state in force, the state inside one more counted entry of `name`, and that entry's key."""
         outer = self.replayable_state()
         count = outer.count(name)
         key = derive(entries_key(outer, name, self.stream(name)), count)
-        return outer, outer.with_count(name, count + 1)._replace(stream=name), key
+        return outer, outer.with_count(name, count + 1)._replace(stream=name, passes=None), key
 
     def next_mask(self) -> str | None:
         """Count one more mask and return its key, or None if it is to be drawn from the default generator.
@@ -112,21 +139,24 @@ class Tracker:
             return None
         key, made = state.masks
         cpu_generator.set_initial_seed(self.tokens.token(state._replace(masks=MaskCounter(key, made + 1))))
-        return derive(key, "mask", made)
+        return derive(key if state.passes is None else self.replica_key(state, key), "mask", made)
 
     def replayable_state(self) -> TrackerState:
         if in_backward():
             self.tokens.check_not_forgotten()
         return self.state()
 
-    def begin(self, interval: Interval, coords: Coordinates, stream: str, *, borrowed: bool = False) -> Run:
+    def begin(
+        self, interval: Interval, coords: Coordinates, stream: str, *, borrowed: bool = False, draws: Draws = None
+    ) -> Run:
         """Start a run in `interval`, with every default generator seeded."""
         per_replica = self.stream(stream).varies("replica")
         state = TrackerState(interval, coords, stream, borrowed=borrowed)
-        run = Run(interval.seed, interval.clock, coords, [OpenStream(stream)], state, building=interval.building)
+        run = Run(interval.seed, interval.clock, coords, [OpenStream(stream)], state, interval.building, draws=draws)
         self.run = run
         self.rekey(state)
         self.key_python_and_numpy(per_replica=per_replica)
+        self._give_python_and_numpy_to(interval)
         return run
 
     @contextlib.contextmanager
@@ -146,8 +176,19 @@ class Tracker:
 
     def key_python_and_numpy(self, *, per_replica: bool) -> None:
         run = self.seeded_run()
-        replica = run.coords.dp if per_replica else None
+        replica = run.coords.dp if per_replica and run.draws != "same" else None
+        run.keep_aside(None)
         _generators.key_python_and_numpy(derive("host", run.seed, run.clock, replica, run.latest.interval.salt))
+
+    def _give_python_and_numpy_to(self, interval: Interval) -> None:
+        """A micro-batch has numbers of its own. Outside one, they go on where they were."""
+        run = self.seeded_run()
+        if interval.microbatch is not None:
+            run.keep_aside(run.set_aside or _generators.get_host_state())
+            _generators.key_python_and_numpy(derive("host in a loop", *interval[:3]))
+        elif run.set_aside is not None:
+            _generators.set_host_state(run.set_aside)
+            run.keep_aside(None)
 
     def finish_building(self) -> None:
         """From here on replicas draw different numbers. The caller re-keys torch's generators."""
@@ -157,6 +198,18 @@ class Tracker:
         if was_building:
             self.key_python_and_numpy(per_replica=True)
 
+    def restart_generators(self) -> None:
+        """Derive every generator afresh from the run's seed, clock and `draws`."""
+        run = self.seeded_run()
+        outside = run.leave_microbatch()
+        if run.draws == "different":
+            run.finish_building()
+        if run.building and run.latest.interval.building:
+            self.rekey(run.latest._replace(coords=run.coords))
+        else:
+            self.start_interval(carried=outside)
+        self.key_python_and_numpy(per_replica=not run.building)
+
     def start_interval(self, microbatch: int | None = None, carried: TrackerState | None = None) -> None:
         """Enter the interval of the run's clock. Counts restart, but streams without a clock keep `carried`'s."""
         run = self.seeded_run()
@@ -165,6 +218,7 @@ class Tracker:
         self.tokens.mark_boundary()
         interval = Interval(run.seed, run.clock, microbatch, False, run.latest.interval.salt)
         self.rekey(TrackerState(interval, run.coords, "", counts=kept, borrowed=run.latest.borrowed))
+        self._give_python_and_numpy_to(interval)
 
     def rekey(self, state: TrackerState) -> None:
         """Start the innermost open stream afresh in `state`'s interval."""
@@ -176,8 +230,11 @@ class Tracker:
         if len(run.open_streams) > 1:
             key = derive(key, "open", run.open_streams)
             scope = next((derive(*opened) for opened in reversed(run.open_streams) if opened.labels), "")
+        is_common = run.is_common(state.interval.microbatch)
+        if is_common and name != "init":
+            key = common_key(state.interval)
         run.note_rekeying(name)
-        self.install(state._replace(stream=name, scope=scope), key)
+        self.install(state._replace(stream=name, scope=scope, passes=0 if is_common else None), key)
 
     def positions(self) -> dict[str, str]:
         """How far each stream that a tensor group shares has got in this interval. Unused streams are left out."""

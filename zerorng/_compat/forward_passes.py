@@ -1,0 +1,95 @@
+"""Running code around every module's forward pass, without knowing the model.
+
+torch's global module hooks can't serve: `torch.compile` warns of them and traces them, and they miss a Ctrl-C. So
+`Module.__call__` is replaced. The compiler inlines that call, so a graph that holds a module is wrapped as a whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from zerorng._compat.compiler import never_compile, never_compile_frame
+
+# Gets the module, or None for a compiled graph. What it returns, if anything, is called when the pass has ended.
+Enter = Callable[[torch.nn.Module | None], Callable[[], None] | None]
+
+
+class _Watch:
+    """The two replacements. Once made they stay, because other libraries may have wrapped them in turn."""
+
+    def __init__(self) -> None:
+        self.enter: Enter | None = None
+        self._is_installed = False
+
+    def start(self, enter: Enter) -> None:
+        """Call `enter` before every module's forward pass from now on, nested ones too."""
+        never_compile(enter)
+        self.enter = enter
+        if not self._is_installed:
+            self._is_installed = True
+            _replace_module_call()
+            _wrap_compiled_graphs()
+
+    def stop(self) -> None:
+        self.enter = None
+
+
+watch = _Watch()
+
+
+def _replace_module_call() -> None:
+    module_call = torch.nn.Module.__call__
+
+    def __call__(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or watch.enter is None or (leave := watch.enter(self)) is None:
+            return module_call(self, *args, **kwargs)
+        try:
+            return module_call(self, *args, **kwargs)
+        finally:
+            leave()
+
+    never_compile_frame(__call__)  # All modules share its code, and would use up its recompilations.
+    torch.nn.Module.__call__ = __call__  # type: ignore[method-assign]
+
+
+def _wrap_compiled_graphs() -> None:
+    from torch._dynamo.output_graph import OutputGraph
+
+    compile_graph = OutputGraph.call_user_compiler
+
+    def call_user_compiler(self: Any, graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        has_module = any(node.meta.get("nn_module_stack") for node in graph.graph.nodes)
+        compiled = compile_graph(self, graph, *args, **kwargs)
+        return _as_forward_pass(compiled) if has_module and watch.enter is not None else compiled
+
+    OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign,assignment]
+
+
+def _as_forward_pass(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compiled, updated=() if isinstance(compiled, torch.nn.Module) else ("__dict__",))
+    def run(*args: Any, **kwargs: Any) -> Any:
+        leave = None if watch.enter is None else watch.enter(None)
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            if leave is not None:
+                leave()
+
+    return run
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide tensor operations from the modes and `torch.func` transforms that surround a forward pass."""
+    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def has_lazy_parameters(module: torch.nn.Module) -> bool:
+    """Whether this forward pass will initialise weights."""
+    return any(hasattr(part, "_initialize_hook") for part in module.modules())
