@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from zerorng._checkpoint import values
-from zerorng._checkpoint.datafile import Piece
+from zerorng._checkpoint.datafile import Fragment
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
 from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, shard_of, storable
@@ -60,14 +60,14 @@ def _is_split_by_hand(param: torch.Tensor, group: dict[str, Any]) -> bool:
 class Capture:
     """One rank's objects at the moment of a save, as JSON and the tensors that it refers to.
 
-    `held` has the tensors that other ranks may hold too, by content. `pieces` has this rank's optimizer shards.
+    `held` has the tensors that other ranks may hold too, by content. `fragments` has this rank's optimizer shards.
     Ranks with equal `keys` hold one variant of an object. The replicas of a sharded optimizer share a variant, and
     each adds the entries of `states` for the parameters whose first shard it has.
     """
 
     def __init__(self, objects: dict[str, Any]) -> None:
         self.held: dict[str, torch.Tensor] = {}
-        self.pieces: list[Piece] = []
+        self.fragments: list[Fragment] = []
         self.described: dict[str, dict[str, Any]] = {}
         self.variants: dict[str, dict[str, Any]] = {}
         self.keys: dict[str, str] = {}
@@ -109,7 +109,7 @@ class Capture:
                 if tensor.numel() != stop - start:
                     raise CheckpointError(f"{name}'s {key!r} for {param.name} is not the size of this rank's slice.")
                 if stop > start:
-                    self.pieces.append(Piece(tensor_id, start, stop, tensor.detach()))
+                    self.fragments.append(Fragment(tensor_id, start, stop, tensor.detach()))
                 if start == 0 or not param.shape.numel():
                     entries.append([key, self._describe(tensor_id, tensor.dtype, param.tensor)])
             if start == 0 and (part.whole or part.sharded):

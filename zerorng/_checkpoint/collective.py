@@ -29,7 +29,7 @@ class CollectiveCall:
         catch_up(name)
         return CollectiveCall(channel, name, outcome)
 
-    def all_or_none(self, work: Callable[[], Any], merge: Callable[[list[Any]], Any] = lambda _: None) -> Any:
+    def run(self, work: Callable[[], Any], merge: Callable[[list[Any]], Any] = lambda _: None) -> Any:
         """Run `work` on every rank, then `merge` of the results on rank 0, and give all what that returns."""
         cause: Exception | None = None
 

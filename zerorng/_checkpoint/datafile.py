@@ -22,7 +22,7 @@ from zerorng._checkpoint.tensors import BLOCK_BYTES, STORED_AS, blocks_of, dtype
 _WRITE_BACK_BYTES = 16 * BLOCK_BYTES
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A part of a tensor to write: its elements [start, stop), which `source` holds from its element `skip` on."""
 
     id: str
@@ -39,18 +39,20 @@ class Piece(NamedTuple):
         return flat(self.source)[self.skip : self.skip + self.stop - self.start]
 
 
-def write(path: Path, rank: int, pieces: list[Piece]) -> tuple[File, list[tuple[str, Run]]]:
+def write(path: Path, rank: int, fragments: list[Fragment]) -> tuple[File, list[tuple[str, Run]]]:
     """Fill the empty file that rank 0 made, and flush it to the disk."""
-    pieces = sorted(pieces, key=lambda piece: -piece.source.itemsize)  # so that each is aligned
-    header = _header(path.name, pieces)
+    fragments = sorted(fragments, key=lambda fragment: -fragment.source.itemsize)  # so that each is aligned
+    header = _header(path.name, fragments)
     runs, checksums, offset = [], bytearray(), len(header)
     descriptor = os.open(path, os.O_WRONLY)
     try:
         _write_all(descriptor, header)
         flushed = 0
-        for piece in pieces:
-            runs.append((piece.id, Run(rank, piece.start, piece.stop, offset, len(checksums) // CHECKSUM_BYTES)))
-            for block in blocks_of(piece.elements()):
+        for fragment in fragments:
+            runs.append(
+                (fragment.id, Run(rank, fragment.start, fragment.stop, offset, len(checksums) // CHECKSUM_BYTES))
+            )
+            for block in blocks_of(fragment.elements()):
                 checksums += xxhash.xxh3_64_digest(block)
                 _write_all(descriptor, block)
                 offset += len(block)
@@ -66,15 +68,15 @@ def write(path: Path, rank: int, pieces: list[Piece]) -> tuple[File, list[tuple[
     return File(path.name, offset + len(checksums), len(header), len(checksums) // CHECKSUM_BYTES, checksum), runs
 
 
-def _header(name: str, pieces: list[Piece]) -> bytes:
+def _header(name: str, fragments: list[Fragment]) -> bytes:
     entries: dict[str, object] = {"__metadata__": {"format": "pt", "zerorng_file": name}}
     end = 0
-    for piece in pieces:
-        dtype = STORED_AS[dtype_name(piece.source.dtype)]
-        shape = [piece.stop - piece.start if dtype else piece.size]
-        entry = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [end, end := end + piece.size]}
-        entries[f"{piece.id}@{piece.start}"] = entry
-    size = CHECKSUM_BYTES * sum(blocks_in(piece.size) for piece in pieces)
+    for fragment in fragments:
+        dtype = STORED_AS[dtype_name(fragment.source.dtype)]
+        shape = [fragment.stop - fragment.start if dtype else fragment.size]
+        entry = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [end, end := end + fragment.size]}
+        entries[f"{fragment.id}@{fragment.start}"] = entry
+    size = CHECKSUM_BYTES * sum(blocks_in(fragment.size) for fragment in fragments)
     entries["checksums"] = {"dtype": "U8", "shape": [size], "data_offsets": [end, end + size]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

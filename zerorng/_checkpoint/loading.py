@@ -49,16 +49,16 @@ class _Load:
     def run(self) -> dict[str, Any]:
         call = self._call
         with self._stack:
-            now = Places.from_json(call.all_or_none(self._open, self._compare))
-            notices = call.all_or_none(lambda: self._prepare(now), self._merge_notices)
+            now = Places.from_json(call.run(self._open, self._compare))
+            notices = call.run(lambda: self._prepare(now), self._merge_notices)
             try:
-                call.all_or_none(self._attempt)
+                call.run(self._attempt)
             except BaseException:
                 for prepared in reversed(self._restores):
                     prepared.undo()
                 raise
             outcome = "The objects are partly loaded: load again before training."
-            CollectiveCall(call.channel, call.name, outcome).all_or_none(self._complete)
+            CollectiveCall(call.channel, call.name, outcome).run(self._complete)
         for notice in notices:
             warn(notice)
         return self._values

@@ -33,12 +33,10 @@ def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
         require_equal(lists, f"lists of the checkpoints in {run}, so the hosts may not share a file system")
         return lists[0]
 
-    names = call.all_or_none(listed, agreed)
+    names = call.run(listed, agreed)
     problems: list[str] = []
     for path in (Path(run, name) for name in names):
-        problem = call.all_or_none(
-            functools.partial(_damage, path, call), lambda found: next(filter(None, found), None)
-        )
+        problem = call.run(functools.partial(_damage, path, call), lambda found: next(filter(None, found), None))
         if problem is None:
             for passed_over in problems:
                 warn(f"{path} is the newest good checkpoint. {passed_over}")
@@ -78,7 +76,7 @@ def prune_checkpoints(run: str | os.PathLike[str], keep: int) -> list[Path]:
         require_equal(requests, "arguments")
         return [path.name for path in _prune(as_path(run), keep)]
 
-    return [Path(run, name) for name in call.all_or_none(asked, prune)]
+    return [Path(run, name) for name in call.run(asked, prune)]
 
 
 def _prune(run: Path, keep: int) -> list[Path]:

@@ -40,7 +40,7 @@ def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> Backg
     call = CollectiveCall.enter("zerorng.save_in_background()", _OUTCOME)
     begun = Save(call, path, objects, first=_require_last_saved)
     try:
-        call.all_or_none(begun.copy)
+        call.run(begun.copy)
         channel = _channel_beside(call)
     except BaseException:
         begun.abandon()

@@ -12,12 +12,12 @@ import torch
 from zerorng._checkpoint import datafile, places
 from zerorng._checkpoint.capture import Capture, class_of, kind_of, with_states
 from zerorng._checkpoint.collective import NOT_SHARED, CollectiveCall, as_path, require_equal
-from zerorng._checkpoint.datafile import Piece
+from zerorng._checkpoint.datafile import Fragment
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.folder import Draft
 from zerorng._checkpoint.manifest import STATEFUL
 
-_SHARE_BYTES = 32 << 20  # A replicated tensor is dealt out to its holders in pieces of up to this size.
+_SHARE_BYTES = 32 << 20  # A replicated tensor is dealt out to its holders in fragments of up to this size.
 
 
 class Save:
@@ -36,34 +36,35 @@ class Save:
                 "place": places.own_report(objects),
                 "keys": self._capture.keys,
                 "held": {key: [tensor.numel(), tensor.itemsize] for key, tensor in self._capture.held.items()},
-                "own_bytes": sum(piece.size for piece in self._capture.pieces),
+                "own_bytes": sum(fragment.size for fragment in self._capture.fragments),
             }
 
-        plan = call.all_or_none(report, self._plan)
+        plan = call.run(report, self._plan)
         self.draft = Draft(self._path, plan["id"], plan["is_new"])
         capture = self._capture
         self._speaks_for = [name for name in objects if plan["speakers"][name][capture.keys[name]] == call.rank]
-        self._pieces = capture.pieces
+        self._fragments = capture.fragments
         for key, tensor in capture.held.items():
             shares = plan["shares"].get(key, [[call.rank, 0, tensor.numel()]])
             mine = [(start, stop) for rank, start, stop in shares if rank == call.rank and stop > start]
-            self._pieces += [Piece(key, start, stop, tensor, skip=start) for start, stop in mine]
-        capture.held, capture.pieces = {}, []
+            self._fragments += [Fragment(key, start, stop, tensor, skip=start) for start, stop in mine]
+        capture.held, capture.fragments = {}, []
 
     def copy(self) -> None:
         """Take copies of what this rank will write, so that training may change the originals."""
-        self._pieces = [
-            Piece(piece.id, piece.start, piece.stop, piece.elements().to("cpu", copy=True)) for piece in self._pieces
+        self._fragments = [
+            Fragment(fragment.id, fragment.start, fragment.stop, fragment.elements().to("cpu", copy=True))
+            for fragment in self._fragments
         ]
 
     def finish(self, call: CollectiveCall) -> None:
         try:
-            call.all_or_none(self._write, self._commit)
+            call.run(self._write, self._commit)
         except BaseException:
             self.abandon()
             raise
         finally:
-            self._pieces = []
+            self._fragments = []
 
     def abandon(self) -> None:
         if self._rank == 0:
@@ -98,7 +99,7 @@ class Save:
     def _write(self) -> dict[str, Any]:
         path, capture = self.draft.file(self._rank), self._capture
         try:
-            file, runs = datafile.write(path, self._rank, self._pieces)
+            file, runs = datafile.write(path, self._rank, self._fragments)
         except FileNotFoundError as error:
             raise CheckpointError(f"{path}, which rank 0 has just made, is not there. {NOT_SHARED}") from error
         except OSError as error:
@@ -138,7 +139,7 @@ class Save:
 
 
 def deal(held: list[dict[str, list[int]]], loads: list[int]) -> dict[str, list[list[int]]]:
-    """[rank, start, stop] for the pieces of each tensor that several ranks hold, so that all write about as much.
+    """[rank, start, stop] for the fragments of each tensor that several ranks hold, so that all write about as much.
 
     `held` has each rank's tensors as [numel, itemsize], and `loads` the bytes that it must write besides.
     """
