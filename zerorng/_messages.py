@@ -8,12 +8,20 @@ import warnings
 from zerorng._layout import world
 
 logger = logging.getLogger("zerorng")
+_given: set[str] = set()
 
 
 def warn(message: str, *, speaker: bool | None = None) -> None:
     """Warn on one rank: the one for which `speaker` is true, by default global rank 0."""
     if world()[0] == 0 if speaker is None else speaker:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def warn_once(message: str) -> None:
+    """As `warn`, but only the first time in a process, even if warnings are errors."""
+    if message not in _given:
+        _given.add(message)
+        warn(message)
 
 
 def inform(message: str) -> None:

@@ -38,7 +38,7 @@ class MemoryEndpoint:
         for receiver in self.ranks[1:]:
             self.post(receiver, kind, data)
 
-    def receive(self, senders, what, timeout_s):
+    def receive(self, senders, what, timeout_s, gives_up):
         return [self._mail[sender][self.group_rank].get(timeout=timeout_s) for sender in senders]
 
     def _nothing(self, *_):

@@ -44,6 +44,7 @@ def is_on_the_device(work, *_):
 
 def leave_at_once(stream, *exception):
     stream._stream.__exit__(*exception)
+    stream._entered.release()
 
 
 MUTANTS = {

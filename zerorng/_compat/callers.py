@@ -1,10 +1,13 @@
-"""The two inspections of the call stack. Each serves a released program that can't be told apart otherwise."""
+"""Every look at a call stack: two that tell released programs apart, and two at where a rank is."""
 
 from __future__ import annotations
 
 import inspect
 import sys
+import sysconfig
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -18,6 +21,25 @@ def distributed_checkpoint_options() -> Any:
 def is_clipping() -> bool:
     """Whether torch's `clip_grad_norm_` is calling us."""
     return any(frame.f_code.co_name == "clip_grad_norm_" for frame in _frames_in("torch.nn.utils.clip_grad", 20))
+
+
+def is_in_a_collective() -> bool:
+    """Whether some thread is in a function of `torch.distributed` that does not only send or receive."""
+    for frame in sys._current_frames().values():
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.startswith("torch.distributed.") and "send" not in name and "recv" not in name:
+            return True
+    return False
+
+
+def program_line() -> str:
+    """The innermost line of the main thread that is in no library, and what it has called. Any thread may ask."""
+    frame, callee = sys._current_frames().get(threading.main_thread().ident or 0), ""
+    libraries = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/", "<fro")
+    while frame is not None and frame.f_back is not None and frame.f_code.co_filename.startswith(libraries):
+        name, frame = frame.f_code.co_name, frame.f_back
+        callee = callee if name in ("wrapper", "inner", "decorate_context") else f", in {name}()"
+    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}{callee}"
 
 
 def _frames_in(module: str, depth: int = sys.maxsize) -> Iterator[FrameType]:

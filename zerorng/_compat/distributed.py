@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import sys
 from datetime import timedelta
@@ -73,3 +74,15 @@ def spawn_index() -> int | None:
     process = multiprocessing.current_process()
     is_worker = getattr(getattr(process, "_target", None), "__module__", None) == "torch.multiprocessing.spawn"
     return int(process._args[1]) if is_worker else None  # type: ignore[attr-defined]
+
+
+def collectives_started() -> dict[str, int]:
+    """How many collectives this rank has started on each backend of each listed group. A key ends in its class."""
+    counts = {}
+    for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+        for device in getattr(group, "_device_types", ()):
+            with contextlib.suppress(RuntimeError):  # Not every backend counts.
+                backend = group._get_backend(device)
+                key = f"{group.group_name} {min(ranks)} {device.type} {type(backend).__name__}"
+                counts[key] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts

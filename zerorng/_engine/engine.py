@@ -8,6 +8,8 @@ import torch
 
 from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
 from zerorng._compat.compiler import outside_compiler
+from zerorng._engine.affinity import Affinity
+from zerorng._engine.lone_reads import LoneRead, answerers
 from zerorng._engine.reduction import OrderWatch, Reduction
 from zerorng._grads.queries import Norms, gather_values
 from zerorng._grads.sharded_grads import ShardedGrads
@@ -15,7 +17,8 @@ from zerorng._messages import warn
 from zerorng._protocol.coordinator import Coordinator
 from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Read, Reduce, Request, Step
-from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.channel import Channel, Withdrawn
+from zerorng.comm._state_server import find_server
 
 _DROPPED = (
     "This optimizer has been dropped on another rank. Keep it until every rank is done with it, "
@@ -28,6 +31,10 @@ _UNSEEN = (
 _RAN_AHEAD = (
     "This rank read the gradient between two backward passes while the others went on, so the value included their "
     "later passes. Training is not affected. Read on every rank, or after the last backward pass."
+)
+_THREADS = (
+    "Optimizers on the same ranks are stepped by different threads. Their collectives must come in one order on every "
+    "rank, so make the threads take turns, or give each training its own processes."
 )
 _STEP_IN_LOOP = "optimizer.step() was called inside a microbatches() loop. Call it after the loop."
 _READ_IN_LOOP = "The gradient was read inside a microbatches() loop, where it is partial. Read it after the loop."
@@ -43,12 +50,13 @@ class Engine:
     """
 
     def __init__(self, channel: Channel) -> None:
-        self.coordinator = Coordinator()
+        self.coordinator, self.affinity = Coordinator(), Affinity()
+        self._request: Request | None = None  # The one that this rank awaits a decision on.
         self._default_channel = channel
         self._registered: _Shared = {}
         self._ids_given = 0
         self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
-        self._reductions = 0
+        self._reductions = self.norm_reads = 0
         self._backward_ids: set[int] = set()
         self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
         self._pending_since = Progress()  # Where in the program the pending gradients were made.
@@ -74,6 +82,12 @@ class Engine:
 
     def register(self, grads: ShardedGrads) -> None:
         self._registered[grads.optimizer_id] = grads
+        if (server := find_server(grads.comms.data.endpoint)) is not None:
+            endpoint = grads.comms.data.endpoint
+            answers = answerers(
+                grads, lambda: not isinstance(self._request, Reduce | None), lambda: endpoint.is_exiting
+            )
+            server.serve(grads.optimizer_id, answers, grads.comms.data.timeout_s)
 
     def detach(self, grads: ShardedGrads, reason: str) -> None:
         """Take an optimizer out of training, without waiting. The peers do likewise at the next agreement."""
@@ -146,25 +160,35 @@ class Engine:
 
         An optimizer gives its own `channel`, for its timeout.
         """
-        if isinstance(request, Step) and self.coordinator.progress.in_loop:
-            self.coordinator.report(_STEP_IN_LOOP)
-        self.flush()
-        self._await_grant(request, channel=channel)
+        with self._lock:
+            if isinstance(request, Step):
+                self._before_step()
+            self.flush()
+            self._await_grant(request, channel=channel)
 
     def read(self, grads: ShardedGrads, request: Read, *, adopts: bool = True) -> Any:
-        """The `Norms` or the values asked for. The other ranks serve the read at their next call into zerorng."""
+        """The `Norms` or the values asked for. The other ranks serve the read at their next call into zerorng.
+
+        If they have gone on without one, their threads do. A rank that reads in order to edit needs them all anyway.
+        """
         if self.coordinator.progress.in_loop:
             self.coordinator.report(_READ_IN_LOOP)
         self.flush(adopts=adopts)
         reductions, installed = self._reductions, grads.slots.installed_count()
-        decision, shared = self._await_grant(request)
+        server = None if request.to_edit or self.coordinator.fault else find_server(grads.comms.data.endpoint)
+        lone = server and LoneRead(grads, request, server)
+        try:
+            decision, shared = self._await_grant(request, gives_up=lone and lone.is_stranded)
+        except Withdrawn:
+            shards, answer = cast(LoneRead, lone).answer()
+        else:
+            if request.to_edit and grads.slots.installed_count() > installed:
+                warn(_UNSEEN, speaker=True)
+            if grads.optimizer_id not in shared:
+                raise RuntimeError(grads.lifecycle.reason)
+            shards, answer = grads.shards, self._serve(decision, shared)
         self._read_ran_ahead = not request.to_edit and self._reductions > reductions
-        if request.to_edit and grads.slots.installed_count() > installed:
-            warn(_UNSEEN, speaker=True)
-        if grads.optimizer_id not in shared:
-            raise RuntimeError(grads.lifecycle.reason)
-        answer = self._serve(decision, shared)
-        if problem := grads.shards.problem():
+        if problem := shards.problem():
             raise RuntimeError(problem)
         return answer
 
@@ -173,7 +197,7 @@ class Engine:
         self.flush()
         request = Joined(is_last=True)
         while True:
-            decision, shared = self._agree(request, None, None)
+            decision, shared = self._agree(request)
             for grads in shared.values():
                 grads.forget_edits()
             if isinstance(decision.request, Joined):
@@ -181,6 +205,15 @@ class Engine:
             request = Joined(is_last=False)
             self._serve(decision, shared)
             yield decision.request
+
+    def _before_step(self) -> None:
+        last = self.affinity.thread
+        is_shared = self.affinity.has_stepped and last is not threading.current_thread() and last.is_alive()
+        if is_shared and len(self._registered) > 1:
+            warn(_THREADS)
+        self.coordinator.report(self.affinity.step())
+        if self.coordinator.progress.in_loop:
+            self.coordinator.report(_STEP_IN_LOOP)
 
     def _expected(self, first: ShardedGrads) -> list[str]:
         """The optimizers that this backward pass seems to reach. A wrong guess costs time or memory, nothing more."""
@@ -205,7 +238,7 @@ class Engine:
 
     def _send_pending(self) -> None:
         if any(grads.pending for grads in self.grads):
-            self._start_reduction(*self._await_grant(Reduce([]), self._pending_since)).finish(self.grads)
+            self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since)).finish(self.grads)
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
         self._reductions += 1
@@ -213,25 +246,32 @@ class Engine:
         with channel.abort_on_error(Reduce.call):
             return Reduction(channel, shared, scheduled, decision.progress, self._watch)
 
-    def _await_grant(
-        self, request: Request, at: Progress | None = None, channel: Channel | None = None
-    ) -> tuple[Decision, _Shared]:
+    def _await_grant(self, request: Request, **how: Any) -> tuple[Decision, _Shared]:
         while True:
-            decision, shared = self._agree(request, at, channel)
+            decision, shared = self._agree(request, **how)
             if decision.is_granted:
                 return decision, shared
             self._serve(decision, shared)
 
-    def _agree(self, request: Request, at: Progress | None, channel: Channel | None) -> tuple[Decision, _Shared]:
+    def _agree(
+        self,
+        request: Request,
+        at: Progress | None = None,
+        channel: Channel | None = None,
+        gives_up: Callable[[], bool] | None = None,
+    ) -> tuple[Decision, _Shared]:
         """Make a request, and then the edits that come before whichever request was chosen."""
         shared, channel = {grads.optimizer_id: grads for grads in self.grads}, channel or self.channel
-        self._read_ran_ahead = False
+        logs = {key: grads.log for key, grads in shared.items()}
+        self._request, self._read_ran_ahead = request, False
         try:
-            decision = self.coordinator.agree(channel, request, {key: each.log for key, each in shared.items()}, at)
+            decision = self.coordinator.agree(channel, request, logs, at, gives_up)
         except GradientConflict:
             for grads in shared.values():
                 grads.discard()
             raise
+        finally:
+            self._request = None
         for key in shared.keys() - decision.logs.keys():
             self.detach(shared.pop(key), _DROPPED)
         with channel.abort_on_error("an edit of the gradient"), torch.no_grad():
@@ -246,6 +286,7 @@ class Engine:
             self._start_reduction(decision, shared).finish([])
         elif isinstance(request, Read) and (grads := shared.get(request.optimizer_id)) is not None:
             if request.index is None:
+                self.norm_reads += 1
                 return Norms(grads.shards, grads.comms, request.norm_order)
             if grads.shards.present[request.index]:
                 return gather_values(grads.shards, grads.comms, grads.params[request.index])

@@ -8,6 +8,7 @@ import torch
 from zerorng._compat.callers import is_clipping
 from zerorng._compat.compiler import never_compile
 from zerorng._engine.engine import Engine
+from zerorng._engine.loops import before_gradient
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, ParamTable
@@ -23,7 +24,7 @@ class GradHooks:
     """One optimizer's entry points, and the owner of its placeholders. torch holds it only weakly.
 
     Stock tools ask for one norm after another, so the first question fetches all of them. Each is given out once,
-    and not after an edit: a second question may come after a peer has made another backward pass.
+    and not after an edit or another read: a peer may have made another backward pass since.
     """
 
     def __init__(self, engine: Engine, comms: Comms, lifecycle: Lifecycle) -> None:
@@ -32,8 +33,8 @@ class GradHooks:
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
         self._stashed: dict[int, torch.Tensor] = {}
         self._last_edited = 0
-        self._norms: Norms  # The last answer, to the request and at the version of the shards in `_norms_key`.
-        self._norms_key: tuple[Read, int] | None = None
+        self._norms: Norms  # The last answer. `_norms_key` is its request, and what must not have changed since.
+        self._norms_key: tuple[Read, int, int] | None = None
         self._stale_norms = 0  # A mask.
 
     def attach(self, new: ParamTable) -> None:
@@ -64,6 +65,7 @@ class GradHooks:
             gradient = self._stashed.pop(index, None)
         if gradient is not None:
             grads.params[index].require_unchanged(gradient)
+            before_gradient(self._engine)
             self._engine.gradient_arrived(grads, index, gradient, is_given_up)
 
     def require_installed(self, index: int, placeholder: Placeholder) -> None:
@@ -88,15 +90,16 @@ class GradHooks:
         self._last_edited = index
         if grads.pending or not is_in_a_run:
             self._engine.flush(adopts=False)
+        self._stale_norms |= edit.mask
         coordinator.report(grads.log_edit(edit, coordinator.progress))
 
     def norm(self, index: int, order: float) -> float:
         grads, request = self.grads, Read(self.grads.optimizer_id, norm_order=order, to_edit=is_clipping())
-        is_stale = grads.pending or (self._stale_norms | edits.touched(grads.log)) >> index & 1
-        if is_stale or self._norms_key != (request, grads.shards.version):
+        is_stale = grads.pending or self._stale_norms >> index & 1
+        if is_stale or self._norms_key != (request, grads.shards.version, self._engine.norm_reads):
             self._norms_key, self._stale_norms = None, 0  # In case the read raises.
             self._norms = self._engine.read(grads, request, adopts=False)
-            self._norms_key = request, grads.shards.version
+            self._norms_key = request, grads.shards.version, self._engine.norm_reads
         self._stale_norms |= 1 << index
         return self._norms.of(grads.params[index])
 

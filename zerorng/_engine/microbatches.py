@@ -15,12 +15,10 @@ import torch
 
 from zerorng import _layout
 from zerorng._compat.compiler import outside_compiler
-from zerorng._compat.tensors import local_tensor
-from zerorng._engine.engine import Engine
+from zerorng._engine.loops import Loop
 from zerorng._engine.registry import engine_for, live_engines
 from zerorng._grads.comms import Topology
 from zerorng._layout import Layout
-from zerorng._protocol.requests import Barrier
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.registry import open_channel
 from zerorng.rng import _hooks as rng_hooks
@@ -108,32 +106,20 @@ class Microbatches:
         self._records.setdefault(name, []).append(value)
 
     def _run(self) -> Iterator[int]:
-        main, layout = _main_engine()
-        engines = list(dict.fromkeys([main, *live_engines()]))
-        if main.coordinator.progress.in_loop:
-            raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
-        for engine in engines:
-            engine.scan(adopts=_is_nonzero)  # Zeros can count as the loop's own.
+        channel, layout = _replicas()
+        # The replicas compare their counts even if they have no optimizer.
+        loop = Loop(list(dict.fromkeys([engine_for(channel)] * (channel.size > 1) + live_engines())))
         self._is_running = True
         try:
-            for engine in engines:
-                engine.coordinator.enter_loop()
             for lap, index in enumerate(range(layout.dp_rank, self.count, layout.dp_size)):
-                for engine in engines:
-                    engine.coordinator.start_lap(lap)
+                loop.start_lap(lap)
                 rng_hooks.microbatch_started(index, self.count)
                 yield index
-            for engine in engines:
-                engine.coordinator.start_lap(self.count)  # Later than any rank's last.
-                engine.barrier(Barrier(_END, {"the number of micro-batches": self.count}))
-            divisor = self._add_up(main.channel, layout)
-            for engine in engines:
-                for grads in engine.grads:
-                    grads.shards.close_loop(engine.coordinator.progress.loop_id, divisor)
+            loop.await_end(_END, self.count)
+            loop.divide_by(self._add_up(engine_for(channel).channel, layout))
         finally:
             self._is_running = False
-            for engine in engines:
-                engine.coordinator.leave_loop()
+            loop.leave()
             rng_hooks.loop_finished()
 
     def _add_up(self, channel: Channel, layout: Layout) -> float:
@@ -156,8 +142,8 @@ class Microbatches:
         return self._weight or 1.0  # With no tokens at all, the summed losses are zero, and so is their gradient.
 
 
-def _main_engine() -> tuple[Engine, Layout]:
-    """The replicas' engine and layout: those of `init`, or without it those of the widest optimizer."""
+def _replicas() -> tuple[Channel, Layout]:
+    """The replicas' channel and layout: those of `init`, or without it those of the widest optimizer."""
     layouts = {engine: grads.comms.topology.layout for engine in live_engines() for grads in engine.grads}
     if _layout.installed() is None and layouts:
         if len({layout.tp_size for layout in layouts.values()}) > 1:
@@ -165,18 +151,15 @@ def _main_engine() -> tuple[Engine, Layout]:
                 "Some optimizers hold tensor-parallel weights and others don't, so it is unclear which ranks are "
                 "replicas. Call zerorng.init(tensor_parallel=...) before building them."
             )
-        return max(layouts.items(), key=lambda pair: pair[0].channel.size)
+        widest = max(layouts, key=lambda engine: engine.channel.size)
+        return open_channel(widest.channel.ranks), layouts[widest]
     layout = _layout.current()
-    return engine_for(open_channel(Topology.of(layout).data)), layout
+    return open_channel(Topology.of(layout).data), layout
 
 
 @outside_compiler
 def _next_lap(laps: Iterator[int]) -> int | None:
     return next(laps, None)
-
-
-def _is_nonzero(gradient: torch.Tensor) -> bool:
-    return bool(local_tensor(gradient).any())
 
 
 def _total(terms: list[list[Any]]) -> list[Any]:

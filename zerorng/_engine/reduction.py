@@ -24,7 +24,7 @@ _WHAT = "the exchange of gradients"
 
 
 class ReduceReport(NamedTuple):
-    """What one rank, or any, did for one optimizer in a reduction's first stage. Parameters are bits of a mask."""
+    """What one rank, or any, did for one optimizer in a reduction's first wave. Parameters are bits of a mask."""
 
     sent: int = 0
     pending: int = 0
@@ -46,8 +46,8 @@ class OrderWatch:
         self._from_higher: dict[str, list[int]] = {}
         self._has_spoken = False
 
-    def add_stage(self, grads: ShardedGrads, progress: Progress, masks: Sequence[int]) -> int:
-        """Note which parameters each rank sends in one stage of a reduction, and return their union."""
+    def add_wave(self, grads: ShardedGrads, progress: Progress, masks: Sequence[int]) -> int:
+        """Note which parameters each rank sends in one wave of a reduction, and return their union."""
         if progress != self._progress:
             self._progress, self._from_higher = progress, {}
         from_higher = self._from_higher.setdefault(grads.optimizer_id, [0] * len(masks))
@@ -68,7 +68,7 @@ class OrderWatch:
 
 
 class Reduction:
-    """The reduce-scatter of one backward pass, for all the optimizers of an engine, in two stages.
+    """The reduce-scatter of one backward pass, for all the optimizers of an engine, in two waves.
 
     First the `scheduled` optimizers' chunks go out during backward, in the agreed order, each as soon as its gradients
     are there. A rank that lacks a gradient sends -0.0, which changes no sum. Then the ranks compare reports, and send
@@ -120,6 +120,7 @@ class Reduction:
             self._review(used, reports)
         self._channel.endpoint.set_unfinished(None)
         for key in reports:
+            self._grads[key].settle()
             self._grads[key].show_present()
 
     def _take(self, queue: ChunkQueue, index: int, gradient: torch.Tensor) -> None:
@@ -178,7 +179,7 @@ class Reduction:
             if any(key in own for own in by_rank):
                 reports = [ReduceReport.from_json(own[key]) if key in own else ReduceReport() for own in by_rank]
                 sent, pending, out_of_order = zip(*reports, strict=True)
-                union = partial(self._watch.add_stage, grads, self._progress)
+                union = partial(self._watch.add_wave, grads, self._progress)
                 merged[key] = ReduceReport(union(sent), union(pending), any(out_of_order)).to_json()
         return merged
 

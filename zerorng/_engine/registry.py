@@ -1,5 +1,7 @@
 """This process's engines, one for each set of replicas."""
 
+import threading
+import weakref
 from typing import Any
 
 from zerorng._engine.engine import Engine
@@ -10,22 +12,28 @@ from zerorng.comm._control.endpoint import CLOSE, Endpoint
 from zerorng.comm._control.registry import is_current, world_channel
 from zerorng.rng import _hooks as rng_hooks
 
-_engines: dict[Endpoint, Engine] = {}
+_engines: weakref.WeakValueDictionary[Endpoint, Engine] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 
 
 def engine_for(channel: Channel) -> Engine:
-    """The engine of a channel's ranks, which must all ask for it at the same point in the program."""
+    """The engine of a channel's ranks, which must all ask for it at the same point in the program.
+
+    With one replica there is nothing to keep in order, so each optimizer has its own channel and engine.
+    """
     endpoint = channel.endpoint
-    if endpoint not in _engines:
-        _engines[endpoint] = Engine(Channel(endpoint))
-        endpoint.subscribe(CLOSE, lambda: _engines.pop(endpoint))
-        rng_hooks.call_before_collectives(catch_up)
-    return _engines[endpoint]
+    with _lock:
+        if (engine := _engines.get(endpoint)) is None:
+            engine = _engines[endpoint] = Engine(Channel(endpoint))
+            if channel.size > 1:  # The subscription keeps it for as long as the endpoint is open.
+                endpoint.subscribe(CLOSE, lambda kept=engine: _engines.pop(endpoint))
+                rng_hooks.call_before_collectives(catch_up)
+    return engine
 
 
 def live_engines() -> list[Engine]:
     """The engines that have an optimizer, oldest first."""
-    return [engine for endpoint, engine in _engines.items() if engine.grads and is_current(endpoint)]
+    return [engine for engine in _current() if engine.grads]
 
 
 def catch_up(call: str, ranks: tuple[int, ...] | None = None) -> None:
@@ -33,8 +41,8 @@ def catch_up(call: str, ranks: tuple[int, ...] | None = None) -> None:
 
     The collective is among `ranks`, by default all. Without this, a rank that is behind would never reach it.
     """
-    for endpoint, engine in list(_engines.items()):
-        if ranks in (None, endpoint.ranks, tuple(range(world()[1]))) and is_current(endpoint):
+    for engine in _current():
+        if engine.channel.size > 1 and ranks in (None, engine.channel.ranks, tuple(range(world()[1]))):
             engine.barrier(Barrier(call))
 
 
@@ -43,3 +51,8 @@ def gather_from_world(value: Any, call: str, timeout_s: float | None = None) -> 
     channel = world_channel(timeout_s)
     catch_up(call)
     return list(channel.reduce(value, list, call))
+
+
+def _current() -> list[Engine]:
+    with _lock:
+        return [engine for endpoint, engine in _engines.items() if is_current(endpoint)]

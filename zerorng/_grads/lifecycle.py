@@ -4,7 +4,7 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """The stages of an optimizer's life. Each allows less than the one before."""
+    """The statuses that an optimizer goes through. Each allows less than the one before."""
 
     ACTIVE = 0
     DETACHED = 1  # It has let go of its parameters. Its state can still be saved and loaded.

@@ -16,13 +16,16 @@ _WHAT = "the gradient's norms"
 
 
 class Norms:
-    """Every parameter's norm of one order, as the shards are now. Making it is collective."""
+    """Every parameter's norm of one order, as the shards are now. Making it is collective, unless given `powers`."""
 
-    def __init__(self, shards: GradShards, comms: Comms, order: float) -> None:
+    def __init__(self, shards: GradShards, comms: Comms, order: float, powers: list[_ops.Total] | None = None) -> None:
         self._shards, self._comms, self._order = shards, comms, order
         self._merge = partial(merge_powers, order=order)
-        await_device(comms.device, comms.data, _WHAT)
-        self._powers: list[_ops.Total] = comms.data.reduce(shards.powers(order), self._merge, _WHAT)
+        self.present = shards.present.copy()
+        if powers is None:
+            await_device(comms.device, comms.data, _WHAT)
+            powers = list(comms.data.reduce(shards.powers(order), self._merge, _WHAT))
+        self._powers = powers
         self._whole_powers: dict[int, _ops.Total] = {}  # of split parameters, over the tensor group
 
     def of(self, param: ShardedParam) -> float:
@@ -51,4 +54,9 @@ def gather_values(shards: GradShards, comms: Comms, param: ShardedParam) -> torc
     chunks = plan_chunks([(param.index, param.partition, param.sum_dtype)], comms.transport.chunk_bytes)
     with comms.data.abort_on_error("a read of the gradient"):
         comms.transport.all_gather(chunks, target, None).wait()
-    return param.typed(flat.div_(shards.divisor(param.index))).view(param.shape)
+    return as_mean(flat, shards, param.index)
+
+
+def as_mean(flat: torch.Tensor, shards: GradShards, index: int) -> torch.Tensor:
+    """All ranks' shards of one sum, divided in place, in the parameter's shape."""
+    return shards.params[index].typed(flat.div_(shards.divisor(index))).view(shards.params[index].shape)

@@ -19,6 +19,7 @@ from zerorng._plan.order import ReduceOrder
 from zerorng._protocol import edits
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Progress
+from zerorng.comm._streams import SideStream
 
 _MIDWAY = (
     "A gradient was cleared or edited in the middle of the microbatches() loop that makes it, which would give "
@@ -43,6 +44,8 @@ class ShardedGrads:
         self.order = ReduceOrder(comms.transport.chunk_bytes)
         self.is_syncing = True  # False inside no_sync().
         self.is_attached = True
+        # For the state server's thread: the last version of the shards that is complete, and a stream that sees it.
+        self.settled_version, self.settled_stream = 0, SideStream(comms.device)
         self._hooks: list[RemovableHandle] = []
 
     def extend(self, new: ParamTable, hooks: list[RemovableHandle]) -> None:
@@ -52,6 +55,7 @@ class ShardedGrads:
         self.shards.extend(new)
         self.slots.extend(new)
         self.order.extend([(param.partition, param.real_dtype, param.tensor.requires_grad) for param in new])
+        self.settle()
 
     def detach(self, reason: str) -> None:
         """Let go of the parameters. The garbage collector may call this at any time, so it waits for nothing."""
@@ -107,6 +111,12 @@ class ShardedGrads:
             self.shards.apply(edit)
         if agreed:
             self.log = edits.after(agreed, self.log) or []
+            self.settle()
+
+    def settle(self) -> None:
+        """Note that a change of the shards is complete, so that a peer that reads alone may see it."""
+        self.settled_stream.wait_for_current()
+        self.settled_version = self.shards.version
 
     def show_present(self) -> None:
         """Install a placeholder wherever any rank has made a gradient, unless this rank has cleared it since."""
@@ -123,5 +133,6 @@ class ShardedGrads:
     def discard(self) -> None:
         """Drop the whole gradient. All ranks do so together."""
         self.shards.apply(Edit(edits.CLEAR, "", (1 << len(self.params)) - 1))
+        self.settle()
         self.pending.clear()
         self.forget_edits()

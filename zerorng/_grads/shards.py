@@ -1,5 +1,6 @@
 """This rank's shards of the summed gradient."""
 
+import copy
 import enum
 import math
 
@@ -100,6 +101,18 @@ class GradShards:
             else:
                 bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=tensor.dtype).item()
                 tensor.clamp_min_(bound) if edit.op == edits.AT_LEAST else tensor.clamp_max_(bound)
+
+    def edited(self, log: list[Edit], mask: int) -> "GradShards":
+        """These shards as `log` will leave them, for reading the parameters in `mask`. Only what changes is copied."""
+        if not log:
+            return self
+        log = [edit if edit.op == edits.CLEAR else edit._replace(mask=edit.mask & mask) for edit in log]
+        written = edits.touched([edit for edit in log if edit.op != edits.CLEAR])
+        kept = [self.params, *(tensor for index, tensor in enumerate(self.table.tensors) if not written >> index & 1)]
+        other = copy.deepcopy(self, {id(value): value for value in kept})
+        for edit in log:
+            other.apply(edit)
+        return other
 
     def overwrite(self, index: int, values: torch.Tensor) -> None:
         self.table[index].copy_(values)

@@ -1,5 +1,7 @@
 """One rank's side of the agreements."""
 
+from collections.abc import Callable
+
 from zerorng._compat.autograd import profiled
 from zerorng._protocol.decide import decide
 from zerorng._protocol.edits import Edit
@@ -27,9 +29,16 @@ class Coordinator:
     def leave_loop(self) -> None:
         self.progress = Progress(self.progress.loop_id)
 
-    def agree(self, channel: Channel, request: Request, logs: dict[str, list[Edit]], at: Progress | None) -> Decision:
+    def agree(
+        self,
+        channel: Channel,
+        request: Request,
+        logs: dict[str, list[Edit]],
+        at: Progress | None,
+        gives_up: Callable[[], bool] | None,
+    ) -> Decision:
         """Make a request, as of now or of the earlier point `at`, in one round trip. All ranks raise, or none."""
         own, self.fault = Proposal(request, at or self.progress, logs, self.fault), None
         with profiled("zerorng.agree"):
-            distinct = channel.distinct(own.to_json(), request.call, topic="training")
+            distinct = channel.distinct(own.to_json(), request.call, topic="training", gives_up=gives_up)
         return decide(distinct, own)

@@ -7,6 +7,7 @@ they would meet its own collectives in another order on each rank.
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 import time
 from datetime import timedelta
@@ -30,7 +31,7 @@ class _PrivateGroups:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._by_kind: dict[str, dist.ProcessGroup] = {}
-        self._watchdog_s = 0.0  # The longest timeout of any user of the NCCL group.
+        self._watchdog_s: dict[str, float] = {}  # The longest timeout of any user of a group, if it is NCCL's.
         self._aborts: list[threading.Thread] = []
         endpoint.subscribe(FAILURE, self._abort)
         endpoint.subscribe(CLOSE, self._release)
@@ -38,9 +39,10 @@ class _PrivateGroups:
     def get(self, channel: Channel, device: torch.device) -> dist.ProcessGroup:
         if device.type not in self._by_kind:
             self._by_kind[device.type] = _make(channel, device)
-        if channel.timeout_s > self._watchdog_s and dist.get_default_backend_for_device(device) == "nccl":
+            self._watchdog_s[device.type] = 0 if dist.get_default_backend_for_device(device) == "nccl" else math.inf
+        if channel.timeout_s > self._watchdog_s[device.type]:
             # Only the watchdog can end a program that waits for a stalled peer in a read of its own, such as `item()`.
-            self._watchdog_s = channel.timeout_s
+            self._watchdog_s[device.type] = channel.timeout_s
             self._by_kind[device.type].set_timeout(timedelta(seconds=channel.timeout_s) + _GRACE)
         return self._by_kind[device.type]
 

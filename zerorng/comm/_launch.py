@@ -1,7 +1,6 @@
 """Joining the other processes that a launcher has started, so that none trains alone unawares."""
 
 import atexit
-import functools
 import os
 import threading
 import time
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from zerorng._compat.distributed import has_had_process_group, spawn_index
 from zerorng._errors import PeerTimeoutError
-from zerorng._messages import logger, warn
+from zerorng._messages import logger, warn_once
 from zerorng.comm._control.endpoint import PATIENCE_S
 from zerorng.comm._control.rendezvous import unused_part
 
@@ -27,7 +26,6 @@ _VARIABLES = (
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
     ("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"),
 )
-_warn_once = functools.cache(warn)
 _ON_PURPOSE = "If each process is meant to train by itself, set WORLD_SIZE=1."
 
 
@@ -79,7 +77,7 @@ def join_launch(device: torch.device, timeout_s: float | None, *, is_asked: bool
     cure = f"Give it that, or call dist.init_process_group() first, or start the job with torchrun. {_ON_PURPOSE}"
     if is_asked and launch.evidence.startswith("WORLD_SIZE"):
         raise ValueError(f"{problem} {', '.join(launch.lacking)}. {cure}")
-    _warn_once(f"{problem} {', '.join(launch.lacking)}, so it trains alone and takes itself for rank 0. {cure}")
+    warn_once(f"{problem} {', '.join(launch.lacking)}, so it trains alone and takes itself for rank 0. {cure}")
 
 
 def _start_process_group(rank: int, size: int, evidence: str, device: torch.device, timeout_s: float | None) -> None:

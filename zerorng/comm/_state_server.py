@@ -1,4 +1,4 @@
-"""Serving this rank's part of an optimizer's state to a peer that asks for it alone.
+"""Serving this rank's part of an optimizer's state, or of its gradient, to a peer that asks for it alone.
 
 A rank can't change its state before the asker joins the next step, so a thread can read it safely. Requests
 carry a version, the number of changes so far, and wait for a rank that is still finishing the last one.
@@ -28,18 +28,26 @@ from zerorng.comm._control.endpoint import CLOSE, EXIT, ROOT, Endpoint
 from zerorng.comm._control.wire import Connection
 from zerorng.comm._streams import SideStream
 
-# Given a version and a timeout: the state, and the stream to read it on. It raises RuntimeError if that can't be had.
-Snapshot = Callable[[int, float], tuple[Any, SideStream]]
+# It gives a value, and the stream to read its tensors on, or raises RuntimeError if that can't be had.
+Answerer = Callable[..., tuple[Any, SideStream]]
 
+_SEND_BYTES = 2**21  # The timeout is for each send.
+_ADDRESSES = "addresses"
 _WHAT = "opening the state server"
 _servers: dict[Endpoint, StateServer] = {}
 
 
 def state_server(channel: Channel) -> StateServer:
     """The server of a channel's ranks. The first call opens it, so all of them must make it."""
-    if channel.endpoint not in _servers:
-        _servers[channel.endpoint] = StateServer(channel)
-    return _servers[channel.endpoint]
+    server = _servers.get(channel.endpoint) or StateServer(channel)
+    if channel.size > 1:
+        _servers[channel.endpoint] = server
+    return server
+
+
+def find_server(endpoint: Endpoint) -> StateServer | None:
+    """The server of an endpoint of several ranks, if it has been opened."""
+    return _servers.get(endpoint)
 
 
 def is_serving(endpoint: Endpoint) -> bool:
@@ -55,10 +63,9 @@ class StateServer:
 
     def __init__(self, channel: Channel) -> None:
         self._endpoint = endpoint = channel.endpoint
-        self.served: dict[str, Snapshot] = {}
+        self.served: dict[str, dict[str, Answerer]] = {}
         self._releases: dict[str, set[int]] = defaultdict(set)  # at the root
         self._linger_s = 0.0
-        endpoint.subscribe(CLOSE, lambda: _servers.pop(endpoint, None))
         if channel.size == 1:
             return
         with channel.abort_on_error(_WHAT):
@@ -70,15 +77,16 @@ class StateServer:
         endpoint.subscribe("released", lambda _, optimizer_id: self.stop_serving(optimizer_id))
         endpoint.subscribe(EXIT, self._linger)
         endpoint.subscribe(CLOSE, self._close)
-        # Only the root keeps every address, and adds them to its replies, so this costs W and not W squared.
+        # Only the root keeps every address, and gives them to whoever asks, so this costs W and not W squared.
         self._addresses: list[Any] = []
         root = channel.reduce(self._listener.getsockname()[:2], self._keep_addresses, _WHAT)
         self._addresses = self._addresses or [root]
 
-    def serve(self, optimizer_id: str, snapshot: Snapshot, timeout_s: float) -> None:
-        """Let peers `fetch` this state, until every rank has called `release` or for `timeout_s` after exit."""
+    def serve(self, optimizer_id: str, answerers: dict[str, Answerer], timeout_s: float) -> None:
+        """Answer these questions too, until every rank has called `release` or for `timeout_s` after exit."""
         if len(self._endpoint.ranks) > 1:
-            self.served[optimizer_id], self._linger_s = snapshot, max(self._linger_s, timeout_s)
+            self.served[optimizer_id] = self.served.get(optimizer_id, {}) | answerers
+            self._linger_s = max(self._linger_s, timeout_s)
 
     def release(self, optimizer_id: str) -> None:
         """Say that this rank will never fetch that state again. It does not wait."""
@@ -90,12 +98,14 @@ class StateServer:
     def stop_serving(self, optimizer_id: str) -> None:
         self.served.pop(optimizer_id, None)
 
-    def fetch(self, group_rank: int, optimizer_id: str, version: int, chunk_bytes: int, timeout_s: float) -> Any:
-        """A peer's state, on the CPU. No other rank needs to take part. Ask the root before any other."""
-        endpoint = self._endpoint
+    def fetch(self, channel: Channel, group_rank: int, optimizer_id: str, question: str, *arguments: Any) -> Any:
+        """A peer's answer, with its tensors on the CPU. No other rank needs to take part."""
+        endpoint, timeout_s = self._endpoint, channel.timeout_s
+        if group_rank >= len(self._addresses):
+            self._addresses = self.fetch(channel, ROOT, optimizer_id, _ADDRESSES)
         what = f"the optimizer state of rank {endpoint.ranks[group_rank]}"
         try:
-            request = [optimizer_id, version, chunk_bytes, timeout_s]
+            request = [optimizer_id, timeout_s, question, arguments]
             connection = Connection.dial(self._addresses[group_rank], endpoint.token, request, timeout_s)
             with connection.socket:
                 poller = select.poll()
@@ -104,7 +114,6 @@ class StateServer:
                 header = connection.receive()
                 if "error" in header:
                     raise ConnectionAbortedError(header["error"])
-                self._addresses = header["addresses"] or self._addresses
                 # A pickle, as in torch.distributed's object collectives: it comes from a rank of this job.
                 return _TensorUnpickler(io.BytesIO(connection.read(header["bytes"])), connection).load()
         except PeerError:
@@ -141,6 +150,7 @@ class StateServer:
             endpoint.pause(is_over, self._linger_s - 2.0)
 
     def _close(self) -> None:
+        _servers.pop(self._endpoint, None)
         self._bell.close()
         self._thread.join(1.0)
         self._listener.close()
@@ -157,27 +167,29 @@ class StateServer:
                         with caller[0].socket:
                             self._reply(caller[0], *caller[1])
 
-    def _reply(self, asker: Connection, optimizer_id: str, version: int, chunk_bytes: int, timeout_s: float) -> None:
+    def _reply(self, asker: Connection, optimizer_id: str, timeout_s: float, question: str, arguments: Any) -> None:
         asker.socket.settimeout(timeout_s)
         outline = io.BytesIO()
         pickler = _TensorPickler(outline)
         try:
-            if optimizer_id not in self.served:
+            if question == _ADDRESSES:
+                state, stream = self._addresses, SideStream(torch.device("cpu"))
+            elif optimizer_id in self.served:
+                state, stream = self.served[optimizer_id][question](*arguments)
+            else:
                 raise RuntimeError("it has closed this optimizer")
-            state, stream = self.served[optimizer_id](version, timeout_s)
             pickler.dump(state)
         except Exception as error:  # The asker raises it; this thread must live on.
             asker.send(wire.encode({"error": str(error)}))
             return
-        addresses = self._addresses if self._endpoint.group_rank == ROOT else None
-        asker.send(wire.encode({"bytes": outline.tell(), "addresses": addresses}))
+        asker.send(wire.encode({"bytes": outline.tell()}))
         asker.send(outline.getvalue())
         stream.claim_thread()
         with stream:
             for tensor in pickler.tensors:
                 data = _bytes_of(tensor.detach().cpu())
-                for start in range(0, len(data), chunk_bytes):
-                    asker.send(data[start : start + chunk_bytes])
+                for start in range(0, len(data), _SEND_BYTES):
+                    asker.send(data[start : start + _SEND_BYTES])
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -1,6 +1,7 @@
 """A second stream on an accelerator, so that exchanges overlap with backward. On the CPU it does nothing."""
 
 import functools
+import threading
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class SideStream:
         self._device = device
         self._stream = None if device.type == "cpu" else torch.Stream(device)
         self._lenders: set[torch.Stream] = set()
+        self._entered = threading.RLock()  # A stream remembers the one that it displaced, whichever thread that was in.
 
     def wait_for_current(self, tensor: torch.Tensor | None = None) -> None:
         """Wait for the current stream's work so far, and borrow `tensor` from it."""
@@ -40,11 +42,13 @@ class SideStream:
 
     def __enter__(self) -> None:
         if self._stream is not None:
+            self._entered.acquire()
             self._stream.__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         if self._stream is not None:
             self._stream.__exit__(*exception)
+            self._entered.release()
             for lender in tuple(self._lenders):
                 lender.wait_stream(self._stream)
 

@@ -77,7 +77,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
 
     _register(runtime, new, first_entries)
     engine.register(parts.grads)
-    parts.server.serve(parts.grads.optimizer_id, runtime.state.snapshot, data.timeout_s)
+    parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, data.timeout_s)
     _start_randomness(options.seed, channels)
     engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
     return runtime

@@ -160,7 +160,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         parts = self._runtime.parts()
         norms = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, norm_order=float(norm_type)))
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
-        present = itertools.compress(parts.grads.params, parts.grads.shards.present)
+        present = itertools.compress(parts.grads.params, norms.present)
         return {names[param.index] if names else param.index: norms.of(param) for param in present}
 
     def state_dict(self) -> dict[str, Any]:

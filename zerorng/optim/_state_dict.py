@@ -25,10 +25,10 @@ _CURE = "Load it into an optimizer of the same class, on the same model, with th
 def gather(runtime: Runtime) -> dict[str, Any]:
     """A copy of the whole state, on the CPU. Peers answer from a thread, so they need not make this call."""
     parts, own = runtime.parts(Status.DETACHED), runtime.state
-    data, request = parts.comms.data, (parts.grads.optimizer_id, own.version, parts.comms.chunk_bytes)
+    data, request = parts.comms.data, (parts.grads.optimizer_id, "state", own.version, parts.comms.data.timeout_s)
     states: dict[int, dict[str, Any]] = {}
     for peer in range(data.size):
-        shards = own.export() if peer == data.group_rank else parts.server.fetch(peer, *request, data.timeout_s)
+        shards = own.export() if peer == data.group_rank else parts.server.fetch(data, peer, *request)
         for param, shard in zip(own.params, shards, strict=True):
             if shard.whole or shard.sharded:
                 _fill(states.setdefault(param.index, {}), param, shard, peer)

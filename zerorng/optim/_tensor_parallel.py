@@ -98,6 +98,7 @@ def _average_replicated(grads: ShardedGrads, *, is_excused: bool) -> str | None:
                 return _APART.format(grads.params[index].name, list(comms.tensor.ranks))
     for index, mean in zip(indices, means, strict=True):
         grads.shards.overwrite(index, mean)
+    grads.settle()
     return None
 
 

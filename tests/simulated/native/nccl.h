@@ -61,6 +61,7 @@ class Nccl final : public c10d::Backend {
     void abort() override { is_aborted = true; }
     void shutdown() override { is_shut_down = true; }
     void setSequenceNumberForGroup() override {}
+    uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
 
     WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
         bool is_root = options.rootRank == rank_;

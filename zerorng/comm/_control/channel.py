@@ -17,6 +17,10 @@ from zerorng.comm._control.endpoint import ROOT, Endpoint
 _Value = TypeVar("_Value")
 
 
+class Withdrawn(Exception):
+    """The sign that this rank has taken its value back before the root used it. The others wait on as before."""
+
+
 class Channel:
     """A handle for collectives on JSON values: an endpoint, and the timeout of every wait that is made through it.
 
@@ -28,25 +32,35 @@ class Channel:
         self.endpoint, self.timeout_s = endpoint, timeout_s or endpoint.default_timeout_s
         self.ranks, self.size, self.group_rank = endpoint.ranks, len(endpoint.ranks), endpoint.group_rank
 
-    def reduce(self, value: Any, merge: Callable[[list[Any]], Any], what: str, topic: str = "") -> Any:
+    def reduce(
+        self,
+        value: Any,
+        merge: Callable[[list[Any]], Any],
+        what: str,
+        topic: str = "",
+        gives_up: Callable[[], bool] | None = None,
+    ) -> Any:
         """Give every rank `merge(values by group rank)`, computed once, at the root.
 
-        `what` names the call in errors. All ranks must give the same one, or else the same `topic`.
+        `what` names the call in errors. All ranks must give the same one, or else the same `topic`. `gives_up` is asked
+        now and then while this rank waits. If it says so, and it is not too late, the call raises `Withdrawn`.
         """
         endpoint, call = self.endpoint, [topic or what, value]
         endpoint.check()
         if self.size == 1:
             return _as_received(merge([_as_received(value)]))
         with self.abort_on_error(what):
-            if self.group_rank == ROOT:
-                calls = [_as_received(call), *endpoint.receive(range(1, self.size), what, self.timeout_s)]
+            if self.group_rank != ROOT:
+                endpoint.post(ROOT, "data", call)
+                (reply,) = endpoint.receive(range(1), what, self.timeout_s, gives_up)
+            elif reply := endpoint.receive(range(1, self.size), what, self.timeout_s, gives_up):
+                calls = [_as_received(call), *reply]
                 names = group_equal([name for name, _ in calls], self.ranks)
                 reply = [names, merge([value for _, value in calls]) if len(names) == 1 else None]
                 endpoint.tell_others("data", reply)
                 reply = _as_received(reply)
-            else:
-                endpoint.post(ROOT, "data", call)
-                (reply,) = endpoint.receive(range(1), what, self.timeout_s)
+        if not reply:
+            raise Withdrawn
         if len(reply[0]) > 1:
             raise different_calls(reply[0])
         return reply[1]
@@ -56,9 +70,9 @@ class Channel:
         found: _Value | None = self.reduce(value, lambda values: next(filter(None, values), None), what)
         return found
 
-    def distinct(self, value: Any, what: str, topic: str = "") -> list[list[Any]]:
+    def distinct(self, value: Any, what: str, **how: Any) -> list[list[Any]]:
         """The distinct values, as `group_equal` gives them."""
-        return list(self.reduce(value, lambda values: group_equal(values, self.ranks), what, topic))
+        return list(self.reduce(value, lambda values: group_equal(values, self.ranks), what, **how))
 
     def require_equal(self, value: Any, what: str, cure: str) -> None:
         """Raise on every rank unless all gave the same value."""

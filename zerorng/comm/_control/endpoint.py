@@ -11,14 +11,17 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from zerorng._compat.callers import program_line
 from zerorng._errors import PeerError, PeerTimeoutError
-from zerorng._messages import name_ranks
+from zerorng._messages import logger, name_ranks
 from zerorng.comm._control import wire
+from zerorng.comm._control.roll_call import ROLL_CALL_S, RollCall, describe_lateness
 
 ROOT = 0  # The group rank that every other is connected to.
 POLL_S = 0.1
 PATIENCE_S = 45.0  # A wait that lasts longer is reported, and goes on.
-_ROLL_CALL_S = 0.5
+_FIRST_POLL_S = 0.005
+_LEAVING_S = 10.0  # A rank that may give up waits this long before a peer's exit fails it.
 _SEND_S = 60.0
 _AFTER_A_DEATH = "See its own output for the cause, then restart the job from its last checkpoint."
 
@@ -30,8 +33,8 @@ class Endpoint:
     """One rank's control connections to a set of ranks, with all their state: the inbox, the failure, who has left.
 
     Its thread listens whatever the main thread is doing. It queues data, and deals with a peer's death and with the
-    roll call after a timeout. Every message is `[kind, *arguments]`, and a kind that `_handle` does not know goes to a
-    subscriber. The root posts to itself as to any other rank. Failure is final.
+    roll call after a long wait. Every message is `[kind, *arguments]`, and a kind that `_handle` does not know goes to
+    a subscriber. The root posts to itself as to any other rank. Failure is final.
     """
 
     def __init__(
@@ -39,22 +42,22 @@ class Endpoint:
     ) -> None:
         self.ranks, self.rank, self.group_rank = ranks, rank, ranks.index(rank)
         self.token, self.default_timeout_s = token, timeout_s
-        self.closed = self.root_is_gone = False
+        self.closed = self.is_exiting = self.root_is_gone = False
         self._connections = connections  # by group rank
         self._changed = threading.Condition()  # Notified after every message.
         self._inbox: dict[int, deque[Any]] = defaultdict(deque)
         self._left: set[int] = set()
         self._waiting_for: str | None = None
         self._unfinished: str | None = None
-        self._whereabouts: dict[int, str | None] = {}
+        self._roll_call = RollCall(ranks)
         self._failure: tuple[str, bool] | None = None
         self._subscribers: dict[str, list[Callable[..., object]]] = defaultdict(list)
         self._thread = threading.Thread(target=self._listen, name="zerorng-control", daemon=True)
         if connections:
             self._alarm, self._bell = map(wire.track, socket.socketpair())
             self._thread.start()
-        # Unlike atexit, this also runs in a child of multiprocessing, and never in a forked DataLoader worker.
-        self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+            # Unlike atexit, this also runs in a child of multiprocessing, and never in a forked DataLoader worker.
+            self.subscribe(CLOSE, multiprocessing.util.Finalize(None, self._exit, exitpriority=0).cancel)
 
     @property
     def failed(self) -> bool:
@@ -80,22 +83,40 @@ class Endpoint:
         """Send to every rank that this one is connected to."""
         self._send(list(self._connections), message)
 
-    def receive(self, senders: range, what: str, timeout_s: float) -> list[Any]:
-        """The next data from each of these group ranks."""
-        missing = list(senders)
+    def receive(self, senders: range, what: str, timeout_s: float, gives_up: Callable[[], bool] | None) -> list[Any]:
+        """The next data from each of these group ranks.
+
+        Once it `gives_up`, the root returns nothing. Another rank asks the root for its own data back, and gets either
+        None or, if the root has used that already, the reply.
+        """
+        missing, received = list(senders), list[Any]()
+        pause_s = _FIRST_POLL_S if gives_up else POLL_S
+        lenient_until = time.monotonic() + (_LEAVING_S if gives_up else 0)
 
         def all_here() -> bool:
             while missing and self._inbox[missing[-1]]:
                 missing.pop()
-            if gone := [self.ranks[sender] for sender in self._left if sender in senders and not self._inbox[sender]]:
-                self.fail(
-                    f"The program has ended on {name_ranks(gone)} while others wait for {what}. Make the same "
-                    "calls on every rank; if data runs out early on some, train inside `with zerorng.join():`."
-                )
-            return not missing
+            if not missing and not received:
+                missing.extend(sender for sender in senders if not self._inbox[sender])  # Some may have withdrawn.
+                received.extend(self._inbox[sender].popleft() for sender in (() if missing else senders))
+            if not received and self._left and time.monotonic() >= lenient_until:
+                self._fail_if_left([sender for sender in missing if not self._inbox[sender]], what)
+            return bool(received)
 
-        self.wait(lambda seconds: self.pause(all_here, seconds), what, timeout_s)
-        return [self._inbox[sender].popleft() for sender in senders]
+        def poll(_: float) -> bool:
+            nonlocal gives_up, pause_s
+            if self.pause(all_here, pause_s):
+                return True
+            pause_s = min(2 * pause_s, POLL_S)
+            if gives_up is None or self.failed or not gives_up():
+                return False
+            gives_up = None
+            if self.group_rank != ROOT:
+                self.post(ROOT, "withdraw")
+            return self.group_rank == ROOT
+
+        self.wait(poll, what, timeout_s)
+        return received
 
     def pause(self, condition: Callable[[], bool], seconds: float) -> bool:
         """Block until a message makes `condition` true, a rank fails or the time is up. Returns the condition."""
@@ -105,15 +126,20 @@ class Endpoint:
 
     def wait(self, poll: Callable[[float], bool], what: str, timeout_s: float) -> None:
         """Call `poll(seconds it may block)` until it is true. Raise when a peer fails, or at the timeout."""
-        deadline = time.monotonic() + timeout_s
-        self._waiting_for = what
+        start, outer, self._waiting_for = time.monotonic(), self._waiting_for, what
+        patience_s = PATIENCE_S
         try:
             while not poll(POLL_S):
                 self.check()
-                if time.monotonic() > deadline:
+                if (waited_s := time.monotonic() - start) > timeout_s:
                     self._blame(f"Rank {self.rank} waited {timeout_s:g} s for {what}.")
+                if waited_s > patience_s and not threading.current_thread().name.startswith("zerorng-"):
+                    self._call_the_roll(
+                        "stall", f"Rank {self.rank} has been waiting {patience_s:g} s for {what}.", what
+                    )
+                    patience_s = timeout_s
         finally:
-            self._waiting_for = None
+            self._waiting_for = outer
 
     def fail(self, message: str, timed_out: bool = False) -> None:
         """Record the first failure, and pass it on."""
@@ -150,7 +176,6 @@ class Endpoint:
         if self.closed:
             return
         self.closed = True
-        self._at_exit.cancel()
         self.tell_others("leaving")
         self._publish(CLOSE)
         self._subscribers.clear()  # They refer back to this, and would keep their memory until a collection.
@@ -169,16 +194,28 @@ class Endpoint:
         elif self._unfinished is not None:
             self.abort(self._unfinished, SystemExit())
         else:
+            self.is_exiting = True
             self._publish(EXIT)
         self.close()
 
+    def _fail_if_left(self, awaited: list[int], what: str) -> None:
+        if gone := [self.ranks[sender] for sender in self._left.intersection(awaited)]:
+            self.fail(
+                f"The program has ended on {name_ranks(gone)} while others wait for {what}. Make the same "
+                "calls on every rank; if data runs out early on some, train inside `with zerorng.join():`."
+            )
+
+    def _call_the_roll(self, *message: Any) -> None:
+        """Have the root ask where every rank is, and then act on `message`."""
+        self.post(ROOT, "roll_call")
+        self.pause(lambda: self._roll_call.is_complete, ROLL_CALL_S)
+        self.post(ROOT, *message)
+
     def _blame(self, complaint: str) -> None:
         """Find out who is late, tell everyone, and raise."""
-        self.post(ROOT, "roll_call")
-        self.pause(lambda: len(self._whereabouts) == len(self.ranks), _ROLL_CALL_S)
-        self.post(ROOT, "blame", complaint)
-        self.pause(lambda: False, _ROLL_CALL_S)
-        self.fail(_describe_lateness(complaint, [], [self.ranks[ROOT]]), timed_out=True)
+        self._call_the_roll("blame", complaint)
+        self.pause(lambda: False, ROLL_CALL_S)
+        self.fail(describe_lateness(complaint, [], [self.ranks[ROOT]]), timed_out=True)
         self.check()
 
     def _publish(self, event: str, *arguments: Any) -> None:
@@ -222,33 +259,21 @@ class Endpoint:
                     self.root_is_gone |= sender == ROOT
                     if sender not in self._left:
                         self.fail(f"The process of rank {self.ranks[sender]} died. {_AFTER_A_DEATH}")
-                case ["roll_call"] if not self._whereabouts:
-                    self._whereabouts[ROOT] = self._waiting_for
+                case ["withdraw"] if self._inbox[sender]:
+                    self._inbox[sender].pop()
+                    self.post(sender, "data", None)
+                case ["roll_call"] if self._roll_call.start():
                     self.tell_others("where")
+                    self.post(ROOT, "where")
                 case ["where"]:
-                    self.post(ROOT, "here", self._waiting_for)
-                case ["here", waiting_for]:
-                    self._whereabouts[sender] = waiting_for
-                case ["blame", complaint]:  # The late ranks were not waiting themselves, or did not answer.
-                    silent = [rank for peer, rank in enumerate(self.ranks) if peer not in self._whereabouts]
-                    busy = [self.ranks[peer] for peer, doing in self._whereabouts.items() if doing is None]
-                    self.fail(_describe_lateness(complaint, busy, silent), timed_out=True)
+                    self.post(ROOT, "here", self._waiting_for, program_line())
+                case ["here", waiting_for, line]:
+                    self._roll_call.note(sender, waiting_for, line)
+                case ["stall", complaint, what]:
+                    if warning := self._roll_call.stall(sender, complaint, what):
+                        logger.warning(warning)
+                case ["blame", complaint]:
+                    self.fail(self._roll_call.timeout(complaint), timed_out=True)
                 case [kind, *arguments]:
                     self._publish(kind, sender, *arguments)
             self._changed.notify_all()
-
-
-def _describe_lateness(complaint: str, busy: list[int], silent: list[int]) -> str:
-    """The message of a timeout."""
-    parts = [complaint]
-    if busy:
-        parts.append(
-            f"Late: {name_ranks(busy)}, running but elsewhere. Make the same calls on every rank, with no "
-            "collective in between that only some have reached, whether your own or that of an optimizer on another "
-            "process group. If the rank is only slow, raise `timeout`."
-        )
-    if silent:
-        parts.append(f"No answer from {name_ranks(silent)}: the process is stopped, or the link to it is cut.")
-    if not busy and not silent:
-        parts.append("Every rank is waiting, so the link that carries tensors is cut or too slow for `timeout`.")
-    return " ".join(parts)

@@ -30,21 +30,26 @@ def default_timeout_s(group: dist.ProcessGroup | None = None) -> float:
 
 
 def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | None = None) -> Channel:
-    """The channel called `name` among `ranks`. The first call connects them, so all of them must make it."""
+    """The channel called `name` among `ranks`. The first call connects them, so all of them must make it.
+
+    One rank gets a new channel each time, so that unrelated optimizers share nothing, not even a failure.
+    """
     global _job
+    if len(ranks) == 1:
+        return Channel(Endpoint(ranks, ranks[0], "", {}, default_timeout_s()), timeout_s)
     job = dist.group.WORLD if dist.is_initialized() else None
     if job is not None and (_job is None or _job() is not job):
         _open.clear()
         _opened.clear()
         _job = weakref.ref(job)
     endpoint = _open.get((name, ranks))
-    if endpoint is not None and len(ranks) > 1 and not endpoint.closed:
+    if endpoint is not None and not endpoint.closed:
         endpoint.check()  # Connecting afresh would mean waiting for a rank that may be dead.
     if endpoint is None or endpoint.failed:
         _opened[name, ranks] += 1
         key = f"zerorng/{name}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}/{_opened[name, ranks]}"
         rank, default_s = world()[0], default_timeout_s(job)
-        met = rendezvous.connect(default_store(), key, ranks, rank, timeout_s or default_s) if ranks[1:] else ("", {})
+        met = rendezvous.connect(default_store(), key, ranks, rank, timeout_s or default_s)
         endpoint = _open[name, ranks] = Endpoint(ranks, rank, *met, default_s)
     return Channel(endpoint, timeout_s or _given_timeout_s)
 

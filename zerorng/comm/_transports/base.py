@@ -40,9 +40,10 @@ class Transport(Protocol):
         """Finish the chunks in flight."""
 
     def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
-        """Start to apply `update` to this rank's segments, each just before it is sent, and to receive the others.
+        """Apply `update` to this rank's segments, each just before it is sent, and start to receive the others.
 
-        Nothing else may use `table` or this transport until the handle has been waited for.
+        On return the update is made, or queued on the current stream. Nothing else may use `table`
+        or this transport until the handle has been waited for.
         """
 
 

@@ -27,9 +27,10 @@ class NativeTransport:
         self._advance(_GRADIENTS, lambda: None, drain=True)
 
     def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
-        # The calling thread does a link's work, so all of it is done in the wait.
+        # The calling thread does a link's work, so there is nothing to leave for later.
         queue = partial(self._link.queue_gather, [(chunk.pieces, chunk.dtype) for chunk in chunks], table, update)
-        return Handle(partial(self._advance, _PARAMETERS, queue, drain=True))
+        self._advance(_PARAMETERS, queue, drain=True)
+        return Handle(lambda: None)
 
     def _advance(self, what: str, queue: Callable[[], None], drain: bool) -> None:
         """Queue chunks and move them. The timeout is for each wait, and starts again whenever a chunk has moved."""

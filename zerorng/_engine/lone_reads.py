@@ -1,0 +1,88 @@
+"""Reading the gradient when the other ranks have gone on into a collective of the program's own.
+
+A read is a request like any other, because a peer may yet make a backward pass that belongs in the answer. A peer that
+has started a collective which the reader has yet to start has none left: all that it does from there on comes after
+the read. Once that holds for some peer, and the rest are waiting, the reader withdraws its request and asks their
+state servers. No shard can change meanwhile, since that takes a decision, and a decision takes the reader.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from zerorng._compat.callers import is_in_a_collective
+from zerorng._compat.distributed import collectives_started
+from zerorng._grads.queries import Norms, as_mean
+from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._protocol.requests import Progress, Proposal, Read
+from zerorng.comm._state_server import StateServer
+from zerorng.comm._streams import SideStream
+
+# Where a peer is: it may yet change the gradient; it waits for a decision and adds nothing; it is past the read.
+_BUSY, _WAITING, _PAST = "busy", "waiting", "past"
+
+
+def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Callable[[], bool]) -> dict[str, Any]:
+    """What a rank's state server is to call when a peer reads alone."""
+
+    def whereabouts(version: int, readers: dict[str, int]) -> tuple[str, SideStream]:
+        own = collectives_started()
+        # gloo counts sends and receives too, so its count proves nothing unless the program is in a collective now.
+        ahead = [key for key, count in readers.items() if own.get(key, 0) > count]
+        is_past = has_left() or any(not key.endswith("Gloo") or is_in_a_collective() for key in ahead)
+        if grads.pending or grads.settled_version != version:
+            return _BUSY, grads.settled_stream
+        return _PAST if is_past or not grads.is_attached else _WAITING if is_waiting() else _BUSY, grads.settled_stream
+
+    def share(row: list[Any]) -> tuple[Any, SideStream]:
+        grads.settled_stream.claim_thread()
+        with grads.settled_stream:
+            return _share(grads, Proposal.from_json(row))[1], grads.settled_stream
+
+    return {"whereabouts": whereabouts, "share": share}
+
+
+class LoneRead:
+    """One read on the rank that makes it, while it waits for a decision."""
+
+    def __init__(self, grads: ShardedGrads, request: Read, server: StateServer) -> None:
+        self._grads, self._request, self._server = grads, request, server
+        self._peers = [peer for peer in range(grads.comms.data.size) if peer != grads.comms.data.group_rank]
+
+    def is_stranded(self) -> bool:
+        """Whether the peers will not come. It asks all only once one is past, so W readers don't cost W squared."""
+        self._peers.append(self._peers.pop(0))
+        question = self._grads.shards.version, collectives_started()
+        if self._ask(self._peers[0], "whereabouts", *question) != _PAST:
+            return False
+        return all(self._ask(peer, "whereabouts", *question) != _BUSY for peer in self._peers[1:])
+
+    def answer(self) -> tuple[GradShards, Norms | torch.Tensor | None]:
+        """This rank's shards as its unagreed edits leave them, and what a decision would have given."""
+        grads, request, comms = self._grads, self._request, self._grads.comms
+        proposal = Proposal(request, Progress(), {grads.optimizer_id: grads.log})
+        shards, own = _share(grads, proposal)
+        ranks = range(comms.data.size)
+        shares = [self._ask(peer, "share", proposal.to_json()) if peer in self._peers else own for peer in ranks]
+        if request.index is None:
+            return shards, Norms(shards, comms, request.norm_order, merge_powers(shares, request.norm_order))
+        if own is None:
+            return shards, None
+        return shards, as_mean(torch.cat([share.to(comms.device) for share in shares]), shards, request.index)
+
+    def _ask(self, peer: int, question: str, *arguments: Any) -> Any:
+        grads = self._grads
+        return self._server.fetch(grads.comms.data, peer, grads.optimizer_id, question, *arguments)
+
+
+def _share(grads: ShardedGrads, proposal: Proposal) -> tuple[GradShards, Any]:
+    """This rank's part of the answer, after the reader's edits. Every rank makes those, but none has agreed on them."""
+    request, _, logs, _ = proposal
+    if not isinstance(request, Read):
+        raise TypeError(f"{request} is not a read.")
+    shards = grads.shards.edited(logs[grads.optimizer_id], -1 if request.index is None else 1 << request.index)
+    if request.index is None:
+        return shards, shards.powers(request.norm_order)
+    return shards, shards.table[request.index] if shards.present[request.index] else None

@@ -1,0 +1,75 @@
+"""The loops over micro-batches that are running, as the engines see them."""
+
+import threading
+
+import torch
+
+from zerorng._compat.tensors import local_tensor
+from zerorng._engine.affinity import DOUBT
+from zerorng._engine.engine import Engine
+from zerorng._protocol.requests import Barrier
+
+_running: dict[threading.Thread, "Loop"] = {}
+
+
+class Loop:
+    """One thread's running loop. It moves its engines' progress on, and gives their gradients its divisor."""
+
+    def __init__(self, engines: list[Engine]) -> None:
+        self._thread, self._lap = threading.current_thread(), 0
+        own = [engine for engine in engines if engine.channel.size > 1 or engine.affinity.thread is self._thread]
+        if self._thread in _running or any(engine.coordinator.progress.in_loop for engine in own):
+            raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
+        for engine in own:
+            engine.scan(adopts=_is_nonzero)
+        for engine in own:
+            engine.coordinator.enter_loop()
+        self.engines, self.has_own_engines = own, bool(own)
+        _running[self._thread] = self
+
+    def take_in(self, engine: Engine) -> None:
+        """Add an engine that was another thread's when the loop started."""
+        engine.scan(adopts=_is_nonzero)
+        engine.coordinator.enter_loop()
+        engine.coordinator.start_lap(self._lap)
+        self.engines.append(engine)
+
+    def start_lap(self, lap: int) -> None:
+        self._lap = lap
+        for engine in self.engines:
+            engine.coordinator.start_lap(lap)
+
+    def await_end(self, call: str, count: int) -> None:
+        """Serve the replicas that have laps left."""
+        for engine in self.engines:
+            engine.coordinator.start_lap(count)  # Later than any rank's last.
+            engine.barrier(Barrier(call, {"the number of micro-batches": count}))
+
+    def divide_by(self, divisor: float) -> None:
+        for engine in self.engines:
+            for grads in engine.grads:
+                grads.shards.close_loop(engine.coordinator.progress.loop_id, divisor)
+
+    def leave(self) -> None:
+        """End the loop, whether or not it has run to its end."""
+        del _running[self._thread]
+        for engine in self.engines:
+            engine.coordinator.leave_loop()
+
+
+def before_gradient(engine: Engine) -> None:
+    """Put an engine of one replica into the loop that is giving it a gradient."""
+    if (running := dict(_running)) and engine.channel.size == 1:
+        idle = [thread for thread, loop in running.items() if not loop.has_own_engines]
+        thread = engine.affinity.choose_loop(running, idle)
+        loop = None if thread is None else running[thread]
+        if loop is not None and engine not in loop.engines:
+            if engine.coordinator.progress.in_loop:
+                engine.coordinator.report(DOUBT)
+            else:
+                loop.take_in(engine)
+
+
+def _is_nonzero(gradient: torch.Tensor) -> bool:
+    """Whether an assigned gradient comes from before the loop. Zeros can count as the loop's own."""
+    return bool(local_tensor(gradient).any())
