@@ -88,6 +88,23 @@ def test_init_refuses_half_of_torchruns_variables(monkeypatch):
         zerorng.init(1, device="cpu")
 
 
+def use_before_joining(_, folder):
+    os.environ.update(meeting_place(), WORLD_SIZE="2", RANK="0")
+    uses = {
+        r"zerorng\.save\(\)": lambda: zerorng.save(folder / "step", number=1),
+        r"zerorng\.data": lambda: next(iter(zerorng.data.MicrobatchSampler(8, 2, 2, seed=0))),
+        "BoundedCommunicator": lambda: zerorng.comm.BoundedCommunicator(None, 64),
+    }
+    for name, use in uses.items():
+        with pytest.warns(match=f"{name} is used before this process has joined"):
+            use()
+    return dist.is_initialized()
+
+
+def test_what_cannot_join_by_itself_says_that_it_is_alone(tmp_path):
+    assert run_unjoined(1, use_before_joining, tmp_path) == [False]
+
+
 def in_a_worker(index, results):
     results.put((index, train(index, True)))
 

@@ -16,6 +16,7 @@ from zerorng._checkpoint.datafile import Fragment
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.folder import Draft
 from zerorng._checkpoint.manifest import STATEFUL
+from zerorng.comm._launch import warn_if_unjoined
 
 _SHARE_BYTES = 32 << 20  # A replicated tensor is dealt out to its holders in fragments of up to this size.
 
@@ -24,6 +25,7 @@ class Save:
     """One save on one rank. Building it is collective: it refuses what can't be stored, then makes the empty files."""
 
     def __init__(self, call: CollectiveCall, path: Any, objects: dict[str, Any], first: Callable[[], None]) -> None:
+        warn_if_unjoined(call.name)
         self._rank = call.rank
         self._fields: dict[str, Any] = {}  # The manifest so far, on rank 0.
 

@@ -13,6 +13,7 @@ from zerorng.comm._bytes import as_bytes
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.registry import open_channel
 from zerorng.comm._groups import finish, private_group
+from zerorng.comm._launch import warn_if_unjoined
 from zerorng.comm._limits import parse_chunk_bytes, parse_timeout
 
 _COMBINE: dict[str, Callable[..., torch.Tensor]] = {
@@ -122,6 +123,7 @@ class BoundedCommunicator:
     def __init__(
         self, group: dist.ProcessGroup | None, max_chunk_bytes: int | str, *, timeout: float | timedelta | None = None
     ) -> None:
+        warn_if_unjoined("BoundedCommunicator")
         started = dist.is_initialized()
         self.inner = group if group is not None or not started else dist.group.WORLD
         self.max_chunk_bytes = parse_chunk_bytes(max_chunk_bytes)

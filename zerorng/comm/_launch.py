@@ -80,6 +80,18 @@ def join_launch(device: torch.device, timeout_s: float | None, *, is_asked: bool
     warn_once(f"{problem} {', '.join(launch.lacking)}, so it trains alone and takes itself for rank 0. {cure}")
 
 
+def warn_if_unjoined(what: str) -> None:
+    """Say so if `what` is about to act as the only rank of a job that this process could join.
+
+    It does not join by itself, because the program may start its own process group afterwards.
+    """
+    if not dist.is_initialized() and not has_had_process_group() and (launch := find_launch()) and not launch.lacking:
+        warn_once(
+            f"{what} is used before this process has joined the job's others ({launch.evidence}), so every process "
+            f"takes itself for the only rank. Call zerorng.init() first. {_ON_PURPOSE}"
+        )
+
+
 def _start_process_group(rank: int, size: int, evidence: str, device: torch.device, timeout_s: float | None) -> None:
     timeout = dist.constants.default_pg_timeout if timeout_s is None else timedelta(seconds=timeout_s)
     place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"

@@ -11,6 +11,7 @@ from torch.utils.data import Sampler
 
 from zerorng import _layout
 from zerorng._layout import Layout
+from zerorng.comm._launch import warn_if_unjoined
 from zerorng.data._course import Course
 from zerorng.data._shuffle import shuffled
 from zerorng.data._watch import Watch
@@ -139,6 +140,8 @@ class MicrobatchSampler(Sampler[list[int]]):
         return as_seed(derive("sampler", seed, self._course.label)) if self._course.label else seed
 
     def _own_microbatches(self) -> range:
+        if self._layout is None:
+            warn_if_unjoined("zerorng.data")
         layout = self._layout or _layout.current()
         return range(layout.dp_rank, self._microbatches, layout.dp_size)
 
