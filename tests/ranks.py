@@ -11,6 +11,7 @@ torch already, so they start in a fraction of a second.
 
 import contextlib
 import datetime
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -185,6 +186,7 @@ def _started(calls, environment, daemon=False):
 def _rank_main(function, args, kwargs, rank, size, folder, environment):
     os.environ.update(environment | _LOOPBACK)
     torch.set_num_threads(1)
+    gc.freeze()  # Each search for a model would otherwise walk through all that torch made at import.
     try:
         if _UNJOINED in environment:
             os.environ[_UNJOINED] = str(rank)

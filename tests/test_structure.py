@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent.parent / "zerorng"
 FILES = sorted(PACKAGE.rglob("*.py"))
 CORE = ("_plan", "_protocol", "_grads", "_engine", "optim", "comm", "rng")
 # Attributes of torch's and Python's objects, which are there to be assigned to.
-FOREIGN = {"grad", "grad_dtype", "data", "atexit", "allow_tf32"}
+FOREIGN = {"grad", "grad_dtype", "data", "atexit", "allow_tf32", "__class__"}
 # The public tables of a torch optimizer and of os, and the dicts of a value that is being filled in.
 OPEN_CONTAINERS = {"state", "param_groups", "sharded", "whole", "environ"}
 

@@ -9,6 +9,7 @@ from zerorng._engine.microbatches import Microbatches, microbatches
 from zerorng._errors import NonFiniteGradientError, PeerError, PeerTimeoutError, RankMismatchError
 from zerorng._layout import Layout
 from zerorng._startup import broadcast_module, init
+from zerorng.optim._convert import shard
 from zerorng.optim._join import join
 from zerorng.optim._sharded import ShardedOptimizer
 
@@ -39,4 +40,5 @@ __all__ = [
     "rng",
     "save",
     "save_in_background",
+    "shard",
 ]

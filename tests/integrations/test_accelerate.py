@@ -46,7 +46,19 @@ def adamw(model):
 
 
 @support.with_warnings
-def train(kind, build=sgd, *, clip=1e9, dropout=0.0, apart=False, scaler=False, sampler=None, seed=3, **arguments):
+def train(
+    kind,
+    build=sgd,
+    *,
+    clip=1e9,
+    dropout=0.0,
+    apart=False,
+    unprepared=False,
+    scaler=False,
+    sampler=None,
+    seed=3,
+    **arguments,
+):
     """The loop of Accelerate's manual, for two epochs. `save` and `resume` are (folder, epoch, batches done)."""
     save, resume = arguments.pop("save", None), arguments.pop("resume", None)
     accelerator = fresh(kind, **arguments)
@@ -59,6 +71,8 @@ def train(kind, build=sgd, *, clip=1e9, dropout=0.0, apart=False, scaler=False, 
     loader = DataLoader(regression_data(), batch_size=4, shuffle=sampler is None, sampler=sampler)
     if apart:  # The scheduler is not prepared at all.
         model, loader, optimizer = (accelerator.prepare(item) for item in (model, loader, optimizer))
+    elif unprepared:
+        model, loader = accelerator.prepare(model, loader)
     else:
         optimizer, model, loader, scheduler = accelerator.prepare(optimizer, model, loader, scheduler)
     first_epoch, skipped = resume[1:] if resume else (0, 0)
@@ -97,6 +111,7 @@ COMPARED = {
     "sgd": {},
     "adamw, clipped and accumulated": {"build": adamw, "clip": 0.5, "gradient_accumulation_steps": 4},
     "prepared one by one": {"apart": True},
+    "an optimizer that is not prepared": {"unprepared": True, "clip": 0.5},
     "a layer that no optimizer holds": {"build": lambda net: sgd(net.head), "clip": 0.5},
     "buffers left alone": {"kwargs_handlers": [DistributedDataParallelKwargs(broadcast_buffers=False)]},
     "bf16": {"mixed_precision": "bf16"},
@@ -225,12 +240,6 @@ def test_ranks_may_have_unequal_numbers_of_batches(results):
 
 @scenarios.on_two_ranks
 def refused(folder):
-    def step_unprepared():
-        accelerator = fresh()
-        model = accelerator.prepare(Net())
-        accelerator.backward(model(torch.randn(4, 5)).sum())
-        sgd(model).step()
-
     def prepare_sharded(**options):
         model = Net()
         fresh(zerorng_options=options).prepare(model, zerorng.optim.SGD(model.parameters(), max_chunk_bytes=1024))
@@ -248,7 +257,6 @@ def refused(folder):
         "DeepSpeed, and can't run with it. Leave out deepspeed_plugin": refusal(fresh, deepspeed_plugin=object()),
         "comm_hook": refusal(fresh, kwargs_handlers=[hook]),
         "takes its place: remove it": refusal(fresh().prepare, torch.nn.parallel.DistributedDataParallel(Net())),
-        "p.grad is spread over the ranks": refusal(step_unprepared),
         "LBFGS can't be sharded": refusal(fresh().prepare, torch.optim.LBFGS(Net().parameters())),
         "is sharded already, with 1024": refusal(prepare_sharded, max_chunk_bytes="1MiB"),
         "nothing was raised": refusal(prepare_sharded, max_chunk_bytes="1KiB"),

@@ -94,7 +94,7 @@ class Rank:
         comms = Comms(topology, channel, None, None, CPU, 2**20, transport, SideStream(CPU), Traffic(self.number))
         self.param = torch.zeros(numel, requires_grad=True)
         self.hooks = GradHooks(self.engine, comms, Lifecycle())
-        self.hooks.attach(shard_params([{"params": [self.param]}], 0, (), channel, whole=False))
+        self.hooks.attach(shard_params([{"params": [self.param]}], 0, (), channel, whole=False, known={}))
         self.engine.register(self.hooks.grads)
 
 

@@ -33,6 +33,15 @@ def is_accumulating() -> bool:
     return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
 
 
+def will_accumulate() -> bool:
+    """In a leaf's tensor hook: whether the gradient goes on to `.grad`. Under `autograd.grad` it does not."""
+    try:
+        torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:
+        return False
+    return True
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the outermost running backward pass ends, unless it raises.
 

@@ -104,19 +104,20 @@ class Engine:
     def gradient_arrived(self, grads: ShardedGrads, index: int, gradient: torch.Tensor, is_given_up: bool) -> None:
         """Take any gradient from autograd. The first of a backward pass opens its reduction."""
         with self._lock:
-            if (running := backward_id()) not in self._backward_ids:
-                self._backward_ids.add(running)
-                after_backward(self._backward_ended)
-                self.scan()
-            if self._reduction is None and grads.is_syncing and grads.is_attached:
-                if self._read_ran_ahead and not any(each.log for each in self.grads):
-                    warn(_RAN_AHEAD, speaker=True)
-                self._reduction = self._start_reduction(*self._await_grant(Reduce(self._expected(grads))))
+            self._enter_backward(grads, is_reached=True)
             if grads.is_attached:
                 grads.add_pending(index, gradient, is_given_up=is_given_up)
                 self._pending_since = self.coordinator.progress
                 if self._reduction is not None and grads.is_syncing and not self._reduction.arrive(grads, index):
                     self._unexpected.add(grads.optimizer_id)
+
+    def loose_gradient_coming(self, grads: ShardedGrads, name: str) -> None:
+        """Prepare for a gradient of the optimizer's model that it does not shard. The reduction's end averages it."""
+        with self._lock:
+            self._enter_backward(grads, is_reached=False)
+            if grads.is_attached:
+                grads.loose.set_aside(name)
+                self._pending_since = self.coordinator.progress
 
     def scan(self, adopts: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
         """Take in what the program has done to `.grad`, and its entering or leaving a loop.
@@ -215,7 +216,19 @@ class Engine:
         if self.coordinator.progress.in_loop:
             self.coordinator.report(_STEP_IN_LOOP)
 
-    def _expected(self, first: ShardedGrads) -> list[str]:
+    def _enter_backward(self, grads: ShardedGrads, *, is_reached: bool) -> None:
+        """Note the running backward pass, and open its reduction unless `grads` is inside no_sync()."""
+        if (running := backward_id()) not in self._backward_ids:
+            self._backward_ids.add(running)
+            after_backward(self._backward_ended)
+            self.scan()
+        if self._reduction is None and grads.is_syncing and grads.is_attached:
+            if self._read_ran_ahead and not any(each.log for each in self.grads):
+                warn(_RAN_AHEAD, speaker=True)
+            request = Reduce(self._expected(grads if is_reached else None))
+            self._reduction = self._start_reduction(*self._await_grant(request))
+
+    def _expected(self, first: ShardedGrads | None) -> list[str]:
         """The optimizers that this backward pass seems to reach. A wrong guess costs time or memory, nothing more."""
 
         def is_reached(grads: ShardedGrads) -> bool:
@@ -237,7 +250,7 @@ class Engine:
             current.finish([grads for grads in self.grads if grads.is_syncing])
 
     def _send_pending(self) -> None:
-        if any(grads.pending for grads in self.grads):
+        if any(grads.pending or grads.loose.is_pending for grads in self.grads):
             self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since)).finish(self.grads)
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:

@@ -49,6 +49,7 @@ class Loop:
         for engine in self.engines:
             for grads in engine.grads:
                 grads.shards.close_loop(engine.coordinator.progress.loop_id, divisor)
+                grads.loose.close_loop(engine.coordinator.progress.loop_id, divisor)
 
     def leave(self) -> None:
         """End the loop, whether or not it has run to its end."""

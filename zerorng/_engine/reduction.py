@@ -17,6 +17,7 @@ from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._messages import logger
 from zerorng._plan.chunks import Chunk
 from zerorng._plan.masks import Flags, to_flags, to_mask
+from zerorng._protocol import edits
 from zerorng._protocol.requests import Progress
 from zerorng.comm._control.channel import Channel
 
@@ -29,13 +30,14 @@ class ReduceReport(NamedTuple):
     sent: int = 0
     pending: int = 0
     out_of_order: bool = False
+    has_loose: bool = False
 
     def to_json(self) -> list[Any]:
-        return [hex(self.sent), hex(self.pending), self.out_of_order]
+        return [hex(self.sent), hex(self.pending), self.out_of_order, self.has_loose]
 
     @classmethod
     def from_json(cls, row: list[Any]) -> ReduceReport:
-        return cls(int(row[0], 16), int(row[1], 16), row[2])
+        return cls(int(row[0], 16), int(row[1], 16), row[2], row[3])
 
 
 class OrderWatch:
@@ -118,6 +120,9 @@ class Reduction:
             for key in late:
                 used[key] |= self._received(key, reports[key].pending)
             self._review(used, reports)
+            for grads in [self._grads[key] for key, report in reports.items() if report.has_loose]:
+                has_cleared = bool(edits.touched(grads.log, edits.CLEAR))
+                grads.loose.exchange(self._progress, is_sender=grads in senders, has_cleared=has_cleared)
         self._channel.endpoint.set_unfinished(None)
         for key in reports:
             self._grads[key].settle()
@@ -166,10 +171,11 @@ class Reduction:
         for key, grads in self._grads.items():
             queue, size = self._queues.get(key), len(grads.params)
             pending = grads.pending if grads in senders else ()
-            if queue is not None or pending:
+            has_loose = grads in senders and grads.loose.is_pending
+            if queue is not None or pending or has_loose:
                 taken = [] if queue is None else queue.taken
                 out_of_order = interleaved_otherwise or (bool(self._arrivals) and taken != list(grads.order.due))
-                own[key] = ReduceReport(to_mask(taken, size), to_mask(pending, size), out_of_order).to_json()
+                own[key] = ReduceReport(to_mask(taken, size), to_mask(pending, size), out_of_order, has_loose).to_json()
         merged = self._channel.reduce(own, self._merge_reports, "the end of backward()")
         return {key: ReduceReport.from_json(row) for key, row in merged.items()}
 
@@ -178,9 +184,9 @@ class Reduction:
         for key, grads in self._grads.items():
             if any(key in own for own in by_rank):
                 reports = [ReduceReport.from_json(own[key]) if key in own else ReduceReport() for own in by_rank]
-                sent, pending, out_of_order = zip(*reports, strict=True)
+                sent, pending, out_of_order, has_loose = zip(*reports, strict=True)
                 union = partial(self._watch.add_wave, grads, self._progress)
-                merged[key] = ReduceReport(union(sent), union(pending), any(out_of_order)).to_json()
+                merged[key] = ReduceReport(union(sent), union(pending), any(out_of_order), any(has_loose)).to_json()
         return merged
 
     def _received(self, key: str, mask: int) -> Flags:

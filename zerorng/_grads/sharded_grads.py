@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle, Status
+from zerorng._grads.loose import LooseGrads
 from zerorng._grads.params import PARTIAL, ParamTable
 from zerorng._grads.pending import PendingGrads
 from zerorng._grads.placeholder import Owner
@@ -41,21 +42,27 @@ class ShardedGrads:
         self.log: list[Edit] = []
         self.pending = PendingGrads(comms.tensor_group)
         self.slots = GradSlots(owner)
+        self.loose = LooseGrads(comms)  # Those of the rest of its model, which the engine exchanges with these.
         self.order = ReduceOrder(comms.transport.chunk_bytes)
         self.is_syncing = True  # False inside no_sync().
         self.is_attached = True
         # For the state server's thread: the last version of the shards that is complete, and a stream that sees it.
         self.settled_version, self.settled_stream = 0, SideStream(comms.device)
         self._hooks: list[RemovableHandle] = []
+        self._ids: set[int] = set()
 
     def extend(self, new: ParamTable, hooks: list[RemovableHandle]) -> None:
         """Take on parameters, and the hooks that have been put on them."""
         self.params += new
         self._hooks += hooks
+        self._ids.update(id(param.tensor) for param in new)
         self.shards.extend(new)
         self.slots.extend(new)
         self.order.extend([(param.partition, param.real_dtype, param.tensor.requires_grad) for param in new])
         self.settle()
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._ids
 
     def detach(self, reason: str) -> None:
         """Let go of the parameters. The garbage collector may call this at any time, so it waits for nothing."""
@@ -65,6 +72,7 @@ class ShardedGrads:
             for hook in self._hooks:
                 hook.remove()
             self.slots.release()
+            self.loose.release()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -135,4 +143,5 @@ class ShardedGrads:
         self.shards.apply(Edit(edits.CLEAR, "", (1 << len(self.params)) - 1))
         self.settle()
         self.pending.clear()
+        self.loose.discard()
         self.forget_edits()

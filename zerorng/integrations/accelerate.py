@@ -14,10 +14,9 @@ import torch
 
 from zerorng import _layout
 from zerorng._messages import warn
-from zerorng.integrations._convert import shard_in_place
 from zerorng.integrations._extras import importing
+from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
-from zerorng.integrations._replica import Replica
 from zerorng.integrations._seeding import start_streams, start_training
 from zerorng.optim._join import join
 from zerorng.optim._sharded import ShardedOptimizer
@@ -58,7 +57,7 @@ class Accelerator(accelerate.Accelerator):
         """The rest of the constructor. The Trainer calls it on the accelerator that it has built."""
         _refuse_settings(self)
         self._zerorng_options = options
-        self._replicas: list[Replica] = []
+        self._trained = TrainedModels(options, self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
         self._is_seeded = self._is_preparing = False
         if "torch" in self.rng_types or self.device.type in self.rng_types:
             warn(
@@ -88,7 +87,7 @@ class Accelerator(accelerate.Accelerator):
         """As in Accelerate, without DDP. Every rank must call it, unless it is for evaluation."""
         is_trained = not evaluation_mode and any(param.requires_grad for param in model.parameters())
         if is_trained:
-            self._add_replica(model)
+            self._trained.add(model)
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         if is_trained:
             self._cover_models()
@@ -97,7 +96,7 @@ class Accelerator(accelerate.Accelerator):
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         """Shard this very optimizer, so that its schedulers go on working. Every rank must call it."""
         self._seed_once()
-        shard_in_place(_unwrap(optimizer), self._zerorng_options)
+        self._trained.shard(_unwrap(optimizer))
         start_training()
         # The state is on the parameters' device. Placing it would gather all of it on every rank.
         prepared = super().prepare_optimizer(optimizer, device_placement=False)
@@ -119,19 +118,14 @@ class Accelerator(accelerate.Accelerator):
 
     @contextlib.contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
-        """`zerorng.join` over all that has been prepared. Buffers are synchronised when the block ends."""
+        """`zerorng.join` over all that has been prepared."""
         shards = [shard for loader in self._dataloaders if (shard := _accelerate_data.shard_of(loader)) is not None]
         with contextlib.ExitStack() as restore:
             for shard in shards if even_batches is not None else ():
                 restore.callback(setattr, shard, "even_batches", shard.even_batches)
                 shard.even_batches = even_batches
-            for replica in self._replicas:
-                restore.callback(setattr, replica, "sync_buffers", replica.sync_buffers)
-                replica.sync_buffers = False
             with join(*self._schedulers, *([] if self.scaler is None else [self.scaler])):
                 yield
-        for replica in self._replicas:
-            replica.broadcast_buffers()
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """As in Accelerate. Only ranks that write the optimizers' state gather it."""
@@ -150,14 +144,9 @@ class Accelerator(accelerate.Accelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         """As in Accelerate. The next optimizer starts from the script's latest seed."""
-        self._replicas, self._is_seeded = [], False
+        self._trained.release("The accelerator has let go of this model.")
+        self._is_seeded = False
         return super().free_memory(*objects)
-
-    def _add_replica(self, model: torch.nn.Module) -> None:
-        bare = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-        if all(replica.model is not bare for replica in self._replicas):
-            sync_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
-            self._replicas.append(Replica(bare, self._zerorng_options, sync_buffers))
 
     def _seed_once(self) -> None:
         if not self._is_seeded:
@@ -170,8 +159,7 @@ class Accelerator(accelerate.Accelerator):
         if self._is_preparing:
             return
         optimizers = [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]
-        for replica in self._replicas:
-            replica.attach(optimizers)
+        self._trained.introduce(optimizers)
 
 
 def _unwrap(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from zerorng import rng
-from zerorng.integrations._convert import shard_in_place
 from zerorng.integrations._extras import importing
+from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
-from zerorng.integrations._replica import Replica
 from zerorng.integrations._seeding import in_common_order, start_streams, start_training
 from zerorng.optim import _access
 from zerorng.optim._sharded import ShardedOptimizer
@@ -54,14 +53,13 @@ class Strategy(DDPStrategy):
                     "it in zerorng_options if it is one of zerorng's."
                 )
         super().__init__(**{name: value for name, value in kwargs.items() if name in _OF_THE_JOB})
-        self._broadcast_buffers = broadcast_buffers
-        self._replica: Replica | None = None
+        self._trained = TrainedModels(self._zerorng_options, bool(broadcast_buffers))
 
     def configure_ddp(self) -> None:
         """Leave the model unwrapped."""
         if self.model is None:
             raise RuntimeError("The strategy has no model yet. Pass it to Trainer(strategy=...), and call fit().")
-        self._replica = Replica(self.model, self._zerorng_options, self._broadcast_buffers)
+        self._trained.add(self.model)
         start_streams(self._zerorng_options.get("seed"))
 
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -69,11 +67,10 @@ class Strategy(DDPStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             if optimizer.param_groups:  # For a module without optimizers, Lightning has a stand-in with none.
-                shard_in_place(optimizer, self._zerorng_options)
+                self._trained.shard(optimizer)
         self.optimizers = self.optimizers  # Lightning's proxies derive from each optimizer's class: make them afresh.
         start_training()
-        if self._replica is not None:
-            self._replica.attach(self._sharded_optimizers())
+        self._trained.introduce(self._sharded_optimizers())
 
     def process_dataloader(self, dataloader: object) -> object:
         """Have a sampler that Lightning deals out give all ranks one order."""
@@ -103,11 +100,9 @@ class Strategy(DDPStrategy):
 
     def teardown(self) -> None:
         """Hand the model back to plain torch, before Lightning moves it. The optimizers can still be saved."""
-        if self._replica is not None:
-            self._replica.release(_ENDED)
-            self._replica = None
-            for optimizer in self._sharded_optimizers():
-                _access.detach(optimizer, _ENDED)
+        self._trained.release(_ENDED)
+        for optimizer in self._sharded_optimizers():
+            _access.detach(optimizer, _ENDED)
         super().teardown()
 
     def _sharded_optimizers(self) -> list[ShardedOptimizer]:

@@ -79,7 +79,7 @@ class Trainer(transformers.Trainer):
     def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
         """The Trainer skips `prepare` for a model that an earlier `evaluate` or `train` has compiled."""
         if training:
-            self.accelerator._add_replica(model)
+            self.accelerator._trained.add(model)
         return super()._wrap_model(model, training, dataloader)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

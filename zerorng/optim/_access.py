@@ -7,7 +7,7 @@ import torch
 from zerorng._engine.registry import live_engines
 from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ParamTable
-from zerorng.optim import _param_groups, _state_dict
+from zerorng.optim import _build, _param_groups, _state_dict
 from zerorng.optim._param_groups import Group
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
@@ -55,9 +55,9 @@ def detach(optimizer: Any, reason: str) -> None:
     _runtime(optimizer).detach(reason)
 
 
-def held_parameters() -> set[int]:
-    """The `id` of every parameter that some sharded optimizer trains."""
-    return {id(param.tensor) for engine in live_engines() for grads in engine.grads for param in grads.params}
+def add_model(optimizer: Any, model: Any, broadcast_buffers: Any) -> None:
+    """Give an optimizer the options `model` and `broadcast_buffers` after it was built. Every rank must call it."""
+    _build.add_model(_runtime(optimizer), model, broadcast_buffers)
 
 
 def shortest_timeout_s() -> float | None:

@@ -1,68 +1,78 @@
-"""Building an optimizer, and adding a group to it. Neither changes a weight until all ranks have accepted it."""
+"""Building an optimizer, and adding a group or a model to it. No weight changes until all ranks have accepted it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from zerorng import _ops
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.hooks import GradHooks
 from zerorng._engine.registry import engine_for
-from zerorng._errors import RankMismatchError
 from zerorng._grads.comms import Channels, Comms, Traffic
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
 from zerorng._messages import inform, warn
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
-from zerorng.comm._control.channel import Channel
-from zerorng.comm._control.differences import all_or_none
 from zerorng.comm._control.registry import default_timeout_s, open_channel
 from zerorng.comm._limits import default_chunk_bytes, parse_timeout
 from zerorng.comm._state_server import state_server
 from zerorng.comm._streams import side_stream
 from zerorng.comm._transports.choice import choose_transport
-from zerorng.optim import _drift, _param_groups, _topology, _validation
+from zerorng.optim import _replica, _topology
+from zerorng.optim._admission import Admission
 from zerorng.optim._classes import state_format_of
 from zerorng.optim._gather import ParamGather
+from zerorng.optim._model import Model
 from zerorng.optim._options import Options
 from zerorng.optim._param_groups import Group, check_group
+from zerorng.optim._plain_steps import follow_plain_steps
+from zerorng.optim._replica import Replica, unheld
 from zerorng.optim._runtime import Config, Parts, Runtime
 from zerorng.optim._state import Entries, ShardedState
 from zerorng.optim._takeover import BUILD, take_over
 from zerorng.optim._updaters.fused import FusedUpdater
 from zerorng.optim._updaters.torch_updater import TorchUpdater
+from zerorng.optim._watch import Watch, find_models
 from zerorng.rng import _hooks as rng_hooks
 
-_ADD = "optimizer.add_param_group()"
+_ADD, _SHARD = "optimizer.add_param_group()", "zerorng.shard()"
 
 
 def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, given: dict[str, Any]) -> Runtime:
     """The runtime of the optimizer class `kind`, with zerorng's `given` options. Collective."""
     groups: list[Group] = []
-    new: ParamTable = ()
-    refusal = timeout_s = options = None
+    refusal = timeout_s = model = None
     try:
         groups = read_groups()
         timeout_s = parse_timeout(given["timeout"])
+        model = Model.parse(given["model"], given["broadcast_buffers"])
     except (TypeError, ValueError) as error:
         refusal = error  # The other ranks must hear of it first.
-    channels = _connect(groups, given["process_group"], timeout_s)
+    known, tensors = model or Model(), _tensors_of(groups)
+    channels = _connect(groups, known, given["process_group"], timeout_s)
     data, engine = channels.data, engine_for(channels.data)
 
-    with all_or_none(lambda facts: _vote(BUILD, facts, channels, options, new)) as facts:
+    admission = Admission(BUILD, engine, channels)
+    with admission.vote() as facts:
         if refusal is not None:
             raise refusal
         options = Options.parse(given)
         torch_updater = TorchUpdater(kind, defaults, state_format_of(kind, options.partition, defaults))
-        device = next((local_tensor(param).device for group in groups for param in group["params"]), None)
-        if device is None:
+        if not tensors:
             raise ValueError("The optimizer got no parameters. Pass model.parameters(), or groups that hold some.")
+        device = local_tensor(tensors[0]).device
         chunk_bytes = options.max_chunk_bytes or default_chunk_bytes(device)
         check_group({"lr": defaults.get("lr")}, "the optimizer's arguments", {})
-        facts |= {"the class": kind.__name__} | dataclasses.asdict(options)
-        new, first_entries = _validate(groups, 0, (), torch_updater, data, chunk_bytes, facts)
+        facts |= {"the class": kind.__name__, "model=": "absent" if model is None else "given"}
+    found = _find_unnamed(tensors, known, channels)
+    admission.match(groups, [known, *found])
+    new, first_entries = admission.admit(groups, 0, (), torch_updater, chunk_bytes, known)
+    admission.require_same(options)
+    if model is not None:
+        _admit_model(admission, model, tensors)
 
     transport, reason = choose_transport(options.transport, data, device, chunk_bytes)
     inform(f"Transport: {transport.name}, because {reason}.")
@@ -71,13 +81,16 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
     updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
-    parts = Parts(engine, comms, hooks, hooks.grads, ParamGather(comms), torch_updater, updater, state_server(data))
+    gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model is None, channels)
+    parts = Parts(engine, comms, hooks, hooks.grads, gather, torch_updater, updater, state_server(data), replica, watch)
     config = Config(kind.__name__, options, channels.topology, chunk_bytes, reason)
     runtime = Runtime(config, groups, ShardedState(updater.format, device, lifecycle), lifecycle, parts)
 
     _register(runtime, new, first_entries)
     engine.register(parts.grads)
     parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, data.timeout_s)
+    replica.add(known)
+    follow_plain_steps()
     _start_randomness(options.seed, channels)
     engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
     return runtime
@@ -86,23 +99,71 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
 def add_group(runtime: Runtime, append: Callable[[], None]) -> None:
     """Take on the group that `append` adds to `param_groups`, or remove it again if any rank refuses."""
     parts, groups, config = runtime.parts(), runtime.param_groups, runtime.config
-    first, data = len(groups), parts.comms.data
-    new: ParamTable = ()
+    first, admission = len(groups), Admission(_ADD, parts.engine, parts.comms)
+    earlier, model = parts.grads.params, parts.replica.model
     try:
-        with all_or_none(lambda facts: _vote(_ADD, facts, parts.comms, config.options, new)) as facts:
+        with admission.vote():
             append()
-            earlier, updater = parts.grads.params, parts.torch_updater
-            new, first_entries = _validate(groups[first:], first, earlier, updater, data, config.chunk_bytes, facts)
+        added = groups[first:]
+        admission.match(added, [model, *_find_unnamed(_tensors_of(added), model, parts.comms)])
+        new, first_entries = admission.admit(added, first, earlier, parts.torch_updater, config.chunk_bytes, model)
     except BaseException:
         del groups[first:]
         parts.torch_updater.truncate(first, len(parts.grads.params))
         raise
     _register(runtime, new, first_entries)
-    parts.engine.barrier(Barrier(_ADD), data)
+    parts.engine.barrier(Barrier(_ADD), parts.comms.data)
 
 
-def _connect(groups: list[Group], process_group: Any, timeout_s: float | None) -> Channels:
-    tensors = [param for group in groups for param in group["params"]]
+def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:
+    """Take on the modules that the optimizer does not know yet. Collective, unless there are none."""
+    if (model := Model.parse(given, broadcast_buffers)) is None:
+        return
+    parts = runtime.parts()
+    parts.watch.stop()
+    if (model := model.beyond(parts.replica.model)).members:
+        admission = Admission(_SHARD, parts.engine, parts.comms)
+        with admission.vote():
+            _require_same_split(model, parts.comms)
+        _admit_model(admission, model, _tensors_of(runtime.param_groups))
+        parts.replica.add(model)
+
+
+def _tensors_of(groups: list[Group]) -> list[torch.Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def _find_unnamed(tensors: list[torch.Tensor], model: Model, channels: Channels) -> list[Model]:
+    """The modules around the parameters that `model` lacks, if there is any rank to compare them with."""
+    names = model.names()
+    has_peers = channels.data.size > 1 or channels.tensor is not None
+    return find_models(tensor for tensor in tensors if has_peers and id(tensor) not in names)
+
+
+def _admit_model(admission: Admission, model: Model, own: list[torch.Tensor]) -> None:
+    """An earlier vote has settled which other optimizers the ranks still have."""
+    with admission.vote() as facts:
+        facts |= _replica.describe(model, own)
+    taken = set(map(id, own))
+    ignored = [name for name, param in model.parameters(ignored=True).items() if id(param) in taken]
+    if ignored and admission.channels.data.size > 1:
+        warn(
+            f"DDP is told to ignore {ignored[0]!r}, but this optimizer holds it, so it is copied from the first "
+            "replica and its gradient is averaged. To keep one on each rank, give it to a plain torch optimizer."
+        )
+
+
+def _require_same_split(model: Model, channels: Channels) -> None:
+    split = [name for name, param in unheld(model.parameters()).items() if local_tensor(param).shape != param.shape]
+    if split and channels.tensor is None:
+        raise ValueError(
+            f"The model's {split[0]!r} is split over ranks that the optimizer was built to take for replicas. "
+            "Give model= when the optimizer is built."
+        )
+
+
+def _connect(groups: list[Group], known: Model, process_group: Any, timeout_s: float | None) -> Channels:
+    tensors = _tensors_of(groups) + list(unheld(known.parameters()).values())
     marked = any(group.get("tensor_parallel") in (SPLIT, PARTIAL) for group in groups)
     topology = _topology.resolve(tensors, marked, process_group, timeout_s)
     timeout_s = timeout_s or default_timeout_s(process_group)
@@ -110,36 +171,6 @@ def _connect(groups: list[Group], process_group: Any, timeout_s: float | None) -
     sets = topology.model, topology.tensor
     model, tensor = (open_channel(ranks, "model", timeout_s) if len(ranks) > 1 else None for ranks in sets)
     return Channels(topology, data, tensor, model)
-
-
-def _validate(
-    groups: list[Group], first: int, earlier: ParamTable, updater: TorchUpdater, data: Channel, limit: int, facts: Group
-) -> tuple[ParamTable, Entries]:
-    """Check groups from number `first` on, and add to `facts`. Returns their parameters, and those' first state."""
-    new = _validation.shard_params(groups, first, earlier, data, updater.format.whole_tensors)
-    _validation.check_fit(new, limit, data.size, updater.format.whole_tensors)
-    first_entries = updater.add(groups, new)
-    for number, group in enumerate(groups, first):
-        check_group(group, f"group {number}", updater.defaults)
-    facts |= _validation.describe(new) | _param_groups.hyperparameters(groups, updater.defaults)
-    return new, first_entries
-
-
-def _vote(call: str, facts: dict[str, Any], channels: Channels, options: Options | None, new: ParamTable) -> None:
-    """Raise if any rank of any replica has refused, or if ranks differ in what they must share."""
-    problem = channels.first_in_model(facts.get("error"), call)
-    if problem is None and channels.model is not None:
-        shared = {name: getattr(options, name) for name in ("max_grad_norm", "nonfinite", "check_every", "seed")}
-        try:
-            channels.model.require_equal(shared, call, "Give every part of the model the same.")
-        except RankMismatchError as error:
-            problem = str(error)
-        else:
-            # Only the first replica's weights count: they are about to replace the others'.
-            if channels.tensor is not None and channels.data.group_rank == 0:
-                problem = _drift.tensor_group_problem(new, channels.tensor)
-            problem = channels.first_in_model(problem, call)
-    engine_for(channels.data).barrier(Barrier(call, facts if problem is None else {"error": problem}), channels.data)
 
 
 def _register(runtime: Runtime, new: ParamTable, first_entries: Entries) -> None:

@@ -16,6 +16,7 @@ from zerorng.comm._bytes import as_bytes
 from zerorng.comm._control.channel import Channel
 
 _WHAT = "a comparison of weights"
+_SAMPLED_NUMEL = 4096
 
 
 def require_no_drift(params: Sequence[ShardedParam], channels: Channels) -> None:
@@ -53,6 +54,17 @@ def _find_drift(params: Sequence[ShardedParam], channel: Channel) -> str | None:
     sums = [_checksum(param.tensor) for param in params]
     found: str | None = channel.reduce(sums, first_drift, _WHAT)
     return found
+
+
+def sampled_checksum(tensor: torch.Tensor) -> str | None:
+    """A checksum of evenly spaced elements, whose cost does not grow with the model; None if they can't be read."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return None
+    local = local_tensor(tensor).detach()
+    if type(local) is not torch.Tensor or local.layout is not torch.strided or local.is_meta or local.is_quantized:
+        return None
+    stride = local.numel() // _SAMPLED_NUMEL | 1  # Odd, so that it meets every column of the usual widths.
+    return _checksum(local.reshape(-1)[::stride]) if local.untyped_storage().nbytes() else None
 
 
 def _checksum(param: torch.Tensor) -> str:

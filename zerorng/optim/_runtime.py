@@ -20,10 +20,12 @@ from zerorng.optim import _param_groups
 from zerorng.optim._gather import ParamGather
 from zerorng.optim._options import Options
 from zerorng.optim._param_groups import Group
+from zerorng.optim._replica import Replica
 from zerorng.optim._report import StepHistory
 from zerorng.optim._state import ShardedState
 from zerorng.optim._updaters.base import Updater
 from zerorng.optim._updaters.torch_updater import TorchUpdater
+from zerorng.optim._watch import Watch
 
 _CLOSE = "optimizer.close()"
 _CLOSED = "This optimizer has been closed. Build a new one."
@@ -53,6 +55,8 @@ class Parts:
     torch_updater: TorchUpdater  # It also knows the class's defaults.
     updater: Updater
     server: StateServer
+    replica: Replica
+    watch: Watch
 
 
 @dataclass(eq=False)

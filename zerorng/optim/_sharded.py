@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal, NoReturn
 
@@ -27,6 +27,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
     `optimizer_class`.
 
     Args:
+        model: The module that DDP would have wrapped, or a list of them. Its frozen parameters and buffers are then
+            copied from the first replica, its buffers are kept equal, and gradients that no zerorng optimizer holds
+            are averaged. An empty list says that replicas need share nothing but this optimizer's parameters.
+        broadcast_buffers: As in DDP: False leaves each replica of `model` its own buffers.
         max_chunk_bytes: A hard limit on the tensor of one collective: an int, or a string such as "16MiB".
         max_grad_norm: Clip the gradient to this 2-norm, taken over all ranks, inside `step()`.
         seed: Seed the random streams here, in a script that never calls `zerorng.init`.
@@ -45,6 +49,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         params: ParamsT,
         optimizer_class: type[torch.optim.Optimizer],
         *,
+        model: torch.nn.Module | Sequence[torch.nn.Module] | None = None,
+        broadcast_buffers: bool = True,
         max_chunk_bytes: int | str | None = None,
         max_grad_norm: float | None = None,
         seed: int | None = None,

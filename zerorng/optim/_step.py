@@ -5,6 +5,8 @@ from typing import Any
 from zerorng._compat.autograd import profiled
 from zerorng._messages import warn
 from zerorng._plan.masks import where
+from zerorng._protocol import edits
+from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.requests import Step
 from zerorng.optim import _drift, _heap
 from zerorng.optim._param_groups import check_group
@@ -20,11 +22,16 @@ def step(runtime: Runtime) -> None:
     parts, values = runtime.parts(), runtime.hyperparameters()
     problem = _problem(runtime, parts)
     facts = {"error": problem} if problem else {"optimizer": parts.grads.optimizer_id, "hyperparameters": values}
-    parts.engine.barrier(Step(facts), parts.comms.data)
+    try:
+        parts.engine.barrier(Step(facts), parts.comms.data)
+    except GradientConflict as conflict:
+        if f"{edits.MULTIPLY}(" in str(conflict) and (cause := parts.watch.explain_unequal_scaling()):
+            raise GradientConflict(cause) from conflict
+        raise
     take_agreed_step(runtime, values)
 
 
-def take_agreed_step(runtime: Runtime, hyperparameters: Any) -> None:
+def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool = False) -> None:
     """All that comes after the agreement. A rank that has joined starts here."""
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
@@ -33,10 +40,12 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any) -> None:
     if not scale.is_known_to_skip():
         with profiled("zerorng.update_and_gather"), runtime.state.changing(parts.comms.data, Step.call):
             _update_and_gather(runtime, parts, scale)
+    parts.replica.share_buffers(has_joined=has_joined)
     runtime.history.record(scale.resolve(), parts.comms.traffic.take())
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
         heap.step_finished()
+    parts.watch.step(runtime.history.steps)
     runtime.history.announce_skip(options.nonfinite, speaker=parts.comms.topology.is_first)
 
 

@@ -10,17 +10,21 @@ from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPE
 from zerorng._plan.chunks import segment_numel, sum_dtype
 from zerorng._plan.partition import assign
 from zerorng.comm._control.channel import Channel
+from zerorng.optim._tensor_parallel import digest
 
 
 def shard_params(
-    groups: list[dict[str, Any]], first: int, earlier: ParamTable, data: Channel, whole: bool
+    groups: list[dict[str, Any]], first: int, earlier: ParamTable, data: Channel, whole: bool, known: dict[int, str]
 ) -> ParamTable:
-    """Records for the parameters of `groups`, which are numbered from `first` and follow the `earlier` ones."""
+    """Records for the parameters of `groups`, which are numbered from `first` and follow the `earlier` ones.
+
+    One that its group does not name takes the name that is `known` for its `id`, if there is one.
+    """
     rows = []
     for number, group in enumerate(groups, first):
         for place, tensor in enumerate(group["params"]):
-            names = group.get("param_names")
-            name = f"parameter {names[place]!r}" if names else f"parameter {place} of group {number}"
+            given = group["param_names"][place] if group.get("param_names") else known.get(id(tensor))
+            name = f"parameter {place} of group {number}" if given is None else f"parameter {given!r}"
             _check_tensor(tensor, name)
             placement = _placement(tensor, name, group.get("tensor_parallel"))
             rows.append((tensor, name, number, placement, (tensor.requires_grad, placement == SPLIT)))
@@ -54,7 +58,7 @@ def describe(params: ParamTable) -> dict[str, str]:
         frozen = "" if param.tensor.requires_grad else " frozen"
         placement = "" if param.placement == REPLICATED else f" {param.placement}"
         facts[param.name] = f"{param.dtype} {tuple(param.shape)}{frozen}{placement} on {param.device.type}"
-    return {"the number of parameters": str(len(params))} | facts
+    return {"the number of parameters": str(len(params))} | facts | {"the order": digest(list(facts))}
 
 
 def _check_tensor(param: torch.Tensor, name: str) -> None:

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import zerorng
-from zerorng.integrations._convert import shard_in_place
 
 
 def train(model, optimizer, scheduler=None, steps=3):
@@ -35,7 +34,7 @@ def test_state_hooks_and_nested_schedulers_carry_over(name):
         optimizer.register_step_post_hook(lambda *_, is_sharded=is_sharded: calls.append(is_sharded))
         train(model, optimizer, scheduler)
         if is_sharded:
-            assert shard_in_place(optimizer, {}) is optimizer
+            assert zerorng.shard(optimizer) is optimizer
             assert isinstance(optimizer, zerorng.ShardedOptimizer)
         train(model, optimizer, scheduler)
         weights.append(model.weight)
@@ -47,7 +46,7 @@ def test_a_scheduler_does_not_warn_that_step_was_replaced():
     model, _ = twins()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-    shard_in_place(optimizer, {})
+    zerorng.shard(optimizer)
     with warnings.catch_warnings(action="error"):
         train(model, optimizer, scheduler)
     assert optimizer.param_groups[0]["lr"] == 0.01 / 8
@@ -75,7 +74,7 @@ class Averaging(Signed):
 def test_another_class_runs_with_a_partition():
     plain, model = twins()
     train(plain, Signed(plain.parameters(), 0.01))
-    train(model, shard_in_place(Signed(model.parameters(), 0.01), {"partition": "elements"}))
+    train(model, zerorng.shard(Signed(model.parameters(), 0.01), partition="elements"))
     torch.testing.assert_close(model.weight, plain.weight)
 
 
@@ -92,7 +91,7 @@ def test_a_refused_optimizer_stays_usable(kind, arguments, options, message):
     plain, model = twins()
     optimizer = kind(model.parameters(), 0.01, **arguments)
     with pytest.raises(ValueError, match=message):
-        shard_in_place(optimizer, options)
+        zerorng.shard(optimizer, **options)
     train(plain, kind(plain.parameters(), 0.01, **arguments))
     train(model, optimizer)
     assert type(optimizer) is kind and torch.equal(model.weight, plain.weight)

@@ -1,4 +1,4 @@
-"""Turning an optimizer that a script has built into a sharded one.
+"""Turning an optimizer that a program has built into a sharded one.
 
 The object itself changes, because schedulers, callbacks and the script's variables refer to it. With a second
 object, a scheduler that we never saw would go on driving the first, with no effect and no error.
@@ -8,29 +8,43 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from zerorng._compat.optimizers import is_hook_table
 from zerorng.optim import _access
 from zerorng.optim._options import Options
+from zerorng.optim._param_groups import numbered
 from zerorng.optim._sharded import ShardedOptimizer
 
+_OPTIONS = [name for name, p in inspect.signature(ShardedOptimizer).parameters.items() if p.kind is p.KEYWORD_ONLY]
 
-def shard_in_place(optimizer: Optimizer, options: Mapping[str, Any]) -> ShardedOptimizer:
-    """Keep the optimizer's groups, state and hooks. If it is refused, it stays as it was. Every rank must call it."""
-    options = {name: value for name, value in options.items() if name != "seed"}  # The integration has used that.
-    if isinstance(optimizer, ShardedOptimizer):
+
+def shard(optimizer: Optimizer, **options: Any) -> ShardedOptimizer:
+    """Make a stock optimizer a `ShardedOptimizer`, in place, and return it. Every rank must call it.
+
+    It keeps its groups, state, hooks and schedulers; if it is refused, it stays as it was. `options` are the keywords
+    of `ShardedOptimizer`, such as `model=`. An optimizer that is sharded already can still be given a model.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"shard() takes an optimizer, not a {type(optimizer).__name__}. Pass the model as model=.")
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise TypeError(
+            f"shard() has no option {unknown[0]!r}. It takes {', '.join(_OPTIONS)}. "
+            "Give hyperparameters to the optimizer, as without zerorng."
+        )
+    if _access.is_sharded(optimizer):
+        model, broadcast_buffers = options.pop("model", None), options.pop("broadcast_buffers", True)
         _require_options(optimizer, options)
-        return optimizer
+        _access.add_model(optimizer, model, broadcast_buffers)
+        return cast(ShardedOptimizer, optimizer)
     kind, before = type(optimizer), dict(vars(optimizer))
     arguments = _constructor_arguments(optimizer)
     if kind.__module__ == "transformers.optimization" and kind.__name__ == "Adafactor":
         options = {"partition": "tensors", **options}
-    state = optimizer.state_dict() if optimizer.state else None
 
     vars(optimizer).clear()
     optimizer.__class__ = ShardedOptimizer
@@ -43,20 +57,26 @@ def shard_in_place(optimizer: Optimizer, options: Mapping[str, Any]) -> ShardedO
         vars(optimizer).update(before)
         raise
     sharded.defaults.update(before["defaults"])
-    if state is not None:
-        sharded.load_state_dict(state)
+    if before["state"]:
+        # By parameter, since building may have put the groups in another order.
+        params = [param for group in sharded.param_groups for param in group["params"]]
+        state = {index: before["state"][param] for index, param in enumerate(params) if param in before["state"]}
+        sharded.load_state_dict({"state": state, "param_groups": numbered(sharded.param_groups)})
     vars(sharded).update({name: hooks for name, hooks in before.items() if is_hook_table(name)})
     if "step" in before:
         _let_schedulers_watch(sharded)
     return sharded
 
 
-def _require_options(optimizer: ShardedOptimizer, options: dict[str, Any]) -> None:
-    own = dataclasses.asdict(_access.config(optimizer).options) | {"seed": None}
-    wanted = dataclasses.asdict(Options.parse(own | options))
-    if differing := [name for name in own if own[name] != wanted[name]]:
+def _require_options(optimizer: Optimizer, options: dict[str, Any]) -> None:
+    config = _access.config(optimizer)
+    own = dataclasses.asdict(config.options)
+    wanted = dataclasses.asdict(Options.parse(own | {"seed": None} | options))
+    if (group := options.get("process_group")) is not None:
+        own["process_group"], wanted["process_group"] = list(config.topology.data), dist.get_process_group_ranks(group)
+    if differing := [name for name in own if name in options and own[name] != wanted[name]]:
         raise ValueError(
-            f"zerorng_options has {differing[0]}={options[differing[0]]!r}, but the optimizer is sharded already, with "
+            f"{differing[0]}={options[differing[0]]!r} was asked for, but the optimizer is sharded already, with "
             f"{own[differing[0]]!r}. Give the option to the optimizer itself."
         )
 
@@ -96,8 +116,9 @@ def _settings(optimizer: Optimizer) -> dict[str, str]:
 
 def _let_schedulers_watch(optimizer: ShardedOptimizer) -> None:
     """A scheduler wraps `step` when it is built, and warns if that is gone. One for no groups only wraps it."""
-    groups, optimizer.param_groups = optimizer.param_groups, []
+    groups = list(optimizer.param_groups)
+    optimizer.param_groups.clear()
     try:
         torch.optim.lr_scheduler.LambdaLR(optimizer, [])
     finally:
-        optimizer.param_groups = groups
+        optimizer.param_groups.extend(groups)
