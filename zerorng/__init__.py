@@ -3,7 +3,8 @@
 from zerorng import comm, data, nn, optim, rng
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.loading import load, load_without_rng
-from zerorng._checkpoint.runs import latest_checkpoint, prune_checkpoints
+from zerorng._checkpoint.pruning import prune_checkpoints
+from zerorng._checkpoint.runs import latest_checkpoint
 from zerorng._checkpoint.saving import BackgroundSave, save, save_in_background
 from zerorng._engine.microbatches import Microbatches, microbatches
 from zerorng._errors import NonFiniteGradientError, PeerError, PeerTimeoutError, RankMismatchError

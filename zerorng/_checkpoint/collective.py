@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from zerorng._checkpoint import disk
 from zerorng._checkpoint.errors import CheckpointError, MissingCheckpointError
 from zerorng._engine.registry import catch_up
 from zerorng._messages import name_ranks
@@ -62,6 +63,10 @@ class CollectiveCall:
             raise kind(f"{self.name} failed. {reply['error']} {self.outcome}".rstrip()) from cause
         return reply["value"]
 
+    def ask_root(self, look: Callable[[], Any]) -> Any:
+        """Give all ranks what rank 0 sees on the disk. It looks again after an outage."""
+        return self.run(lambda: None, lambda _: disk.patiently(look))
+
 
 NOT_SHARED = "Other ranks see it, so the hosts do not share a file system there. Use a path on one that they share."
 
@@ -69,7 +74,7 @@ NOT_SHARED = "Other ranks see it, so the hosts do not share a file system there.
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fsdecode(path):
         raise CheckpointError(f"{path!r} is not a path. Give a folder on a file system that all hosts have mounted.")
-    return Path(os.fsdecode(path))
+    return Path(os.path.expanduser(os.fsdecode(path)))
 
 
 def require_equal(values: list[Any], what: str) -> None:

@@ -1,15 +1,18 @@
 """A checkpoint's folder: making a save appear all at once, and deleting only what zerorng wrote.
 
 Every save's files have names of their own, so none is ever overwritten. One rename commits it: of the manifest if
-the folder exists, and otherwise of a hidden folder beside it. All of this runs on rank 0.
+the folder exists, and otherwise of a hidden folder beside it. On a mount that can't rename folders, the files are
+moved one by one, with the manifest last. All of this runs on rank 0.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import re
+import stat
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ from typing import Any
 
 import xxhash
 
-from zerorng._checkpoint import manifest
+from zerorng._checkpoint import disk, manifest
 from zerorng._checkpoint.errors import CheckpointError
 
 _OUR_FILE = re.compile(r"rank-\d{5,}-([0-9a-f]{16})\.safetensors|manifest-([0-9a-f]{16})\.tmp")
@@ -45,9 +48,9 @@ class Draft:
         """Check that `path` may be written. Nothing is, yet."""
         if os.path.lexists(path) and not path.is_dir():
             raise CheckpointError(f"{path} is a file, and a checkpoint is a folder. Give another path.")
-        if (path / manifest.NAME).exists() and not is_checkpoint(path):
+        if disk.exists(path / manifest.NAME) and not is_checkpoint(path):
             raise CheckpointError(f"{path} holds a {manifest.NAME} that is not zerorng's. Give another path.")
-        return Draft(path, os.urandom(8).hex(), is_new=not path.exists())
+        return Draft(path, os.urandom(8).hex(), is_new=not disk.exists(path))
 
     def begin(self, ranks: int) -> None:
         """Make every rank's file, empty. A rank that can't find its own is on another file system."""
@@ -80,7 +83,7 @@ class Draft:
         os.replace(temporary, self.folder / manifest.NAME)
         _flush(self.folder)
         if self.is_new:
-            os.rename(self.folder, self.path)
+            self._reveal()
             _flush(self.path.parent)
         with contextlib.suppress(OSError):
             _delete_files(self.path, lambda save_id: save_id != self.id)
@@ -89,13 +92,27 @@ class Draft:
         """Give the space back. What is left, a later save or prune deletes."""
         with contextlib.suppress(OSError):
             if self.is_new:
+                if disk.exists(self.folder / manifest.NAME) and disk.exists(self.path):  # It was half moved.
+                    _delete_files(self.path, lambda save_id: save_id == self.id)
                 _delete_folder(self.folder)
             else:
                 self._delete_unlisted()
 
+    def _reveal(self) -> None:
+        """Give the hidden folder's checkpoint its name."""
+        if not _try_rename(self.folder, self.path):
+            self.path.mkdir()
+            for path, _ in _our_files(self.folder):
+                os.rename(path, self.path / path.name)
+            _flush(self.path)
+            os.rename(self.folder / manifest.NAME, self.path / manifest.NAME)
+            _flush(self.path)
+            with contextlib.suppress(OSError):
+                self.folder.rmdir()
+
     def _delete_unlisted(self) -> None:
         """Delete the files of saves that never committed. If the manifest is unreadable, which they are is unknown."""
-        if not (self.path / manifest.NAME).exists():
+        if not disk.exists(self.path / manifest.NAME):
             _delete_files(self.path, lambda save_id: save_id == self.id)
         elif len({save_id for _, save_id in _our_files(self.path)}) > 1:
             with contextlib.suppress(CheckpointError):
@@ -105,30 +122,52 @@ class Draft:
 
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is a checkpoint, good or damaged."""
-    return os.path.exists(path / manifest.NAME) and (manifest.peek_order(path) is not None or bool(_our_files(path)))
+    try:
+        if not disk.exists(path / manifest.NAME):
+            return False
+    except PermissionError:  # Someone else's folder, such as lost+found.
+        return False
+    return manifest.peek_order(path) is not None or has_data_files(path)
+
+
+def has_data_files(path: Path) -> bool:
+    return disk.exists(path) and bool(_our_files(path))
+
+
+def is_link(path: Path) -> bool:
+    return disk.exists(path, follow_symlinks=False) and stat.S_ISLNK(os.lstat(path).st_mode)
+
+
+def identity(path: Path) -> str:
+    """What is equal for a folder and every link to it."""
+    return os.path.realpath(path, strict=True)
+
+
+def visible_children(run: Path) -> list[Path]:
+    """All that is in a folder, but for unfinished saves."""
+    return [path for path in disk.children(run) if not _OUR_FOLDER.fullmatch(path.name)]
 
 
 def checkpoints_in(run: Path, *others: Path) -> list[Path]:
     """The checkpoints in `run` and among `others`, newest first. One with no readable age may be the newest."""
-    paths = [path for path in [*_children(run), *others] if not _OUR_FOLDER.fullmatch(path.name)]
-    found = [
-        (manifest.peek_order(path) or math.inf, not path.is_symlink(), path) for path in paths if is_checkpoint(path)
-    ]
+    paths = filter(is_checkpoint, [*visible_children(run), *others])
+    found = [(manifest.peek_order(path) or math.inf, not is_link(path), path) for path in paths]
     return [path for *_, path in sorted(found, reverse=True)]
 
 
 def delete(path: Path) -> None:
     """Delete a checkpoint. It stops being one at the first step; files that others put in it stay."""
-    if len(_children(path)) > len(_our_files(path)) + 1:
+    is_all_ours, hidden = len(disk.children(path)) <= len(_our_files(path)) + 1, _hidden(path, os.urandom(8).hex())
+    if is_all_ours:
+        _delete_folder(hidden if _try_rename(path, hidden) else path)
+    else:
         (path / manifest.NAME).unlink()
         _delete_files(path, lambda _: True)
-    else:
-        _delete_folder(path.rename(_hidden(path, os.urandom(8).hex())))
 
 
 def delete_leftovers(run: Path, is_stale: Callable[[str], bool]) -> None:
     """Delete the hidden folders that killed saves and deletions left in `run`."""
-    for path in _children(run):
+    for path in disk.children(run):
         if _OUR_FOLDER.fullmatch(path.name) and not path.is_symlink() and is_stale(path.name):
             with contextlib.suppress(OSError):
                 _delete_folder(path)
@@ -144,21 +183,28 @@ def _hidden_prefix(path: Path) -> str:
 
 def _next_order(run: Path) -> int:
     """The time, unless this host's clock is behind that of one which saved beside it."""
-    with contextlib.suppress(OSError):
-        return max([time.time_ns(), *((manifest.peek_order(path) or 0) + 1 for path in _children(run))])
-    return time.time_ns()
+    orders = [time.time_ns()]
+    with contextlib.suppress(OSError, CheckpointError):  # That is no reason to lose a save.
+        for path in disk.patiently(lambda: disk.children(run)):
+            with contextlib.suppress(CheckpointError):
+                orders.append((disk.patiently(functools.partial(manifest.peek_order, path)) or 0) + 1)
+    return max(orders)
 
 
-def _children(folder: Path) -> list[Path]:
+def _try_rename(folder: Path, target: Path) -> bool:
+    """Rename a folder, unless this mount can't."""
     try:
-        return list(folder.iterdir())
-    except FileNotFoundError:
-        return []
+        os.rename(folder, target)
+    except OSError as error:
+        if disk.is_unsupported(error):
+            return False
+        raise
+    return True
 
 
 def _our_files(folder: Path) -> list[tuple[Path, str]]:
     """Each with the id of its save."""
-    return [(path, found[1] or found[2]) for path in _children(folder) if (found := _OUR_FILE.fullmatch(path.name))]
+    return [(path, found[1] or found[2]) for path in disk.children(folder) if (found := _OUR_FILE.fullmatch(path.name))]
 
 
 def _delete_files(folder: Path, is_stale: Callable[[str], bool]) -> None:
@@ -178,5 +224,8 @@ def _flush(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not disk.is_unsupported(error):  # An object store has no folders to flush.
+            raise
     finally:
         os.close(descriptor)

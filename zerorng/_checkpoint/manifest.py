@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import math
 import os
@@ -16,6 +17,7 @@ import torch
 import xxhash
 
 from zerorng._checkpoint import values
+from zerorng._checkpoint.disk import is_outage
 from zerorng._checkpoint.errors import CheckpointError, MissingCheckpointError
 from zerorng._checkpoint.places import Places
 from zerorng._checkpoint.tensors import BLOCK_BYTES, STORED_AS, Box
@@ -125,9 +127,12 @@ def serialize(order: int, fields: dict[str, Any]) -> bytes:
 def open_regular(path: Path) -> int:
     """A descriptor to read from. A pipe or a device in a file's place would block for ever."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise OSError(f"{path.name} is not a regular file")
+    except OSError:
         os.close(descriptor)
-        raise OSError(f"{path.name} is not a regular file")
+        raise
     return descriptor
 
 
@@ -136,7 +141,9 @@ def peek_order(folder: Path) -> int | None:
     try:
         with open(open_regular(folder / NAME), "rb") as file:
             head = _HEAD.match(file.read(256))
-    except OSError:
+    except OSError as error:
+        if is_outage(error):
+            raise
         return None
     return int(head[2]) if head and int(head[2]) < _MAX_COUNT else None
 
@@ -165,6 +172,7 @@ class NewerFormatError(CheckpointError):
 
 def parse(text: bytes, path: Path) -> Manifest:
     """Check everything. Whatever `text` is, only CheckpointError is raised."""
+    text = text.removeprefix(codecs.BOM_UTF8).rstrip()  # An editor may have added these.
     try:
         _require(_nesting(text) <= _MAX_NESTING, f"it is nested more than {_MAX_NESTING} deep")
         fields = json.loads(text.decode())

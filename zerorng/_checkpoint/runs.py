@@ -1,102 +1,106 @@
-"""A run's folder of checkpoints: finding the newest good one, and deleting old ones."""
+"""Finding the checkpoint that a run is to resume from."""
 
 from __future__ import annotations
 
 import functools
 import os
 from pathlib import Path
-from typing import Any
 
-from zerorng._checkpoint import folder
+from zerorng._checkpoint import disk, folder, manifest
 from zerorng._checkpoint.collective import CollectiveCall, as_path, require_equal
 from zerorng._checkpoint.errors import CheckpointError
-from zerorng._checkpoint.manifest import NewerFormatError
+from zerorng._checkpoint.manifest import OPTIMIZER, NewerFormatError
 from zerorng._checkpoint.reader import Checkpoint
-from zerorng._checkpoint.saving import await_background, folder_being_written
+from zerorng._checkpoint.saving import await_background
 from zerorng._messages import warn
 
 
 def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
     """The newest good checkpoint in the folder `run`, or None if there is none yet. Every rank must call it.
 
-    `run` itself counts if it is a checkpoint. The ranks check every byte between them, and damaged checkpoints are
-    passed over with a warning. If all are damaged it raises, so that a run never starts afresh by accident.
+    `run` itself counts if it is a checkpoint. One with no optimizer, such as a best model, counts only if none has one.
+    The ranks check every byte between them, and damaged checkpoints are passed over with a warning. If all are damaged,
+    or the file system fails, it raises, so that a run never starts afresh by accident.
     """
     call = CollectiveCall.enter("zerorng.latest_checkpoint()", "")
 
     def listed() -> list[str]:
         await_background()
         root = as_path(run)
-        return [str(path.relative_to(root)) for path in folder.checkpoints_in(root, root)]
+        return [str(path.relative_to(root)) for path in disk.patiently(lambda: folder.checkpoints_in(root, root))]
 
     def agreed(lists: list[list[str]]) -> list[str]:
         require_equal(lists, f"lists of the checkpoints in {run}, so the hosts may not share a file system")
         return lists[0]
 
-    names = call.run(listed, agreed)
+    paths = [as_path(run) / name for name in call.run(listed, agreed)]
     problems: list[str] = []
-    for path in (Path(run, name) for name in names):
-        problem = call.run(functools.partial(_damage, path, call), lambda found: next(filter(None, found), None))
-        if problem is None:
+    for path in paths:
+        if call.ask_root(functools.partial(_is_only_a_model, path, paths)):
+            continue
+        if (problem := damage_of(call, path)) is None:
             for passed_over in problems:
                 warn(f"{path} is the newest good checkpoint. {passed_over}")
             return path
         problems.append(problem)
     if problems:
         raise CheckpointError(f"Every checkpoint in {run} is damaged. Move them away to start afresh. {problems[0]}")
+    if hint := call.ask_root(lambda: _near_miss(as_path(run))):
+        warn(f"There is no checkpoint to resume from in {run}, but {hint}")
     return None
 
 
-def _damage(path: Path, call: CollectiveCall) -> str | None:
-    try:
-        with Checkpoint(path) as checkpoint:
-            checkpoint.verify(call.rank, call.size)
-    except CheckpointError as error:
-        # Neither says that the checkpoint is bad, and going back to an older one would lose work.
-        if isinstance(error, NewerFormatError) or isinstance(error.__cause__, PermissionError):
-            raise
-        return str(error)
-    return None
+def damage_of(call: CollectiveCall, path: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything, once the ranks have checked every byte between them."""
 
-
-def prune_checkpoints(run: str | os.PathLike[str], keep: int) -> list[Path]:
-    """Delete all but the newest `keep` checkpoints in the folder `run`, and return their paths.
-
-    Every rank must call it. Only zerorng's own files are deleted. A checkpoint with a missing or truncated file does
-    not count towards `keep`, nor does a background save that is still running.
-    """
-    call = CollectiveCall.enter("zerorng.prune_checkpoints()", "")
-
-    def asked() -> list[Any]:
-        if type(keep) is not int or keep < 1:
-            raise CheckpointError(f"keep={keep!r} must be a whole number, at least 1.")
-        return [str(as_path(run)), keep]
-
-    def prune(requests: list[Any]) -> list[str]:
-        require_equal(requests, "arguments")
-        return [path.name for path in _prune(as_path(run), keep)]
-
-    return [Path(run, name) for name in call.run(asked, prune)]
-
-
-def _prune(run: Path, keep: int) -> list[Path]:
-    busy = folder_being_written()
-    folder.delete_leftovers(run, lambda name: busy is None or name != busy.name)
-    found = folder.checkpoints_in(run)
-    linked = {path.resolve() for path in run.iterdir() if path.is_symlink()} if found else set()
-    deleted = []
-    for path in found:
-        if path.is_symlink() or (busy is not None and path.resolve() == busy.resolve()):
-            continue
+    def own_share() -> str | None:
         try:
             with Checkpoint(path) as checkpoint:
-                if keep:
-                    checkpoint.check_files()
-                    keep -= 1
-                    continue
-        except CheckpointError:
-            continue  # It is newer than those kept, or which files are its own is unknown.
-        if path.resolve() not in linked:
-            folder.delete(path)
-            deleted.append(path)
-    return deleted
+                checkpoint.verify(call.rank, call.size)
+        except CheckpointError as error:
+            # Neither says that the checkpoint is bad, and going back to an older one would lose work.
+            if isinstance(error, NewerFormatError) or disk.is_outage(error):
+                raise
+            return str(error)
+        return None
+
+    first: str | None = call.run(functools.partial(disk.patiently, own_share), lambda found: max(found, key=bool))
+    return first
+
+
+def is_numbered(path: Path) -> bool:
+    """Whether a checkpoint's name is one of a sequence, unlike `best` or `final`."""
+    return any(map(str.isdigit, path.name))
+
+
+def _is_only_a_model(path: Path, others: list[Path]) -> bool:
+    return _has_optimizer(path) is False and any(map(_has_optimizer, others))
+
+
+def _has_optimizer(path: Path) -> bool | None:
+    """None if its manifest can't say."""
+    try:
+        return any(entry.kind == OPTIMIZER for entry in manifest.read(path).objects.values())
+    except CheckpointError as error:
+        if disk.is_outage(error):
+            raise
+        return None
+
+
+def _near_miss(run: Path) -> str | None:
+    """What suggests that the user expects a checkpoint in a folder that has none."""
+    for path in [run, *sorted(folder.visible_children(run))]:
+        if folder.is_link(path) and not disk.exists(path):
+            return f"{path} is a link to {os.readlink(path)}, which is not there. Mount it, or remove the link."
+        try:
+            if folder.has_data_files(path):
+                return (
+                    f"{path} has a checkpoint's data files and no {manifest.NAME}. If it is a copy, copy that too. If "
+                    "it is what a killed save has left, delete it."
+                )
+            if path != run and (deeper := folder.checkpoints_in(path)):
+                return f"there is one a folder deeper, at {deeper[0]}. To resume from that, give {path}."
+        except PermissionError:
+            if path.name != "lost+found":
+                return f"{path} can't be read. If it is a checkpoint, mend its permissions."
+    return None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing.util
 import os
+import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from zerorng._checkpoint.collective import CollectiveCall
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.writer import Save
-from zerorng._messages import logger
+from zerorng._messages import logger, warn
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSE
 from zerorng.comm._control.registry import open_channel
@@ -27,18 +29,18 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     the checkpoint is on the disk. Until then `path` holds what it held before, whatever happens.
     """
     call = CollectiveCall.enter("zerorng.save()", _OUTCOME)
-    Save(call, path, objects, first=_require_last_saved).finish(call)
+    Save(call, path, objects, first=_report_last_failure).finish(call)
 
 
 def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> BackgroundSave:
     """As `save`, but return as soon as this rank has copied its share. A thread writes the copy.
 
     The next save or load waits for it, and so does the end of the program. If it fails and `wait()` is never
-    called, the next save raises.
+    called, the next save warns of that. If there is no next save, the program ends with status 1.
     """
     global _latest
     call = CollectiveCall.enter("zerorng.save_in_background()", _OUTCOME)
-    begun = Save(call, path, objects, first=_require_last_saved)
+    begun = Save(call, path, objects, first=_report_last_failure)
     try:
         call.run(begun.copy)
         channel = _channel_beside(call)
@@ -68,6 +70,7 @@ class BackgroundSave:
         self._ended = threading.Event()
         # Before the channels close at exit, also in a child of multiprocessing, which never runs atexit.
         self._at_exit = multiprocessing.util.Finalize(None, self._ended.wait, exitpriority=10)
+        self._last_at_exit = multiprocessing.util.Finalize(None, self._fail_the_program, exitpriority=-1000)
         threading.Thread(target=self._run, args=(begun, team), name="zerorng-save").start()
 
     def done(self) -> bool:
@@ -78,8 +81,17 @@ class BackgroundSave:
         """Return once the checkpoint is on the disk, or raise what stopped it."""
         self._ended.wait()
         self._is_reported = True
+        self._last_at_exit.cancel()
         if self._error is not None:
             raise self._error
+
+    def _fail_the_program(self) -> None:
+        """After all else that happens at exit, where an exception would leave the status 0."""
+        if self._error is not None:
+            logging.shutdown()
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            os._exit(1)
 
     def _run(self, begun: Save, call: CollectiveCall) -> None:
         try:
@@ -102,13 +114,13 @@ def folder_being_written() -> Path | None:
     return None if _latest is None or _latest.done() else _latest._folder
 
 
-def _require_last_saved() -> None:
+def _report_last_failure() -> None:
     await_background()
     if _latest is not None and not _latest._is_reported:
         try:
             _latest.wait()
         except CheckpointError as error:
-            raise CheckpointError(f"The save before this one, to {_latest.path}, was lost: {error}") from error
+            warn(f"The save before this one, to {_latest.path}, was lost: {error}")
 
 
 def _forget() -> None:
