@@ -13,8 +13,9 @@ from zerorng import _layout, rng
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.registry import catch_up
 from zerorng._layout import Layout
-from zerorng._messages import inform
+from zerorng._messages import inform, warn
 from zerorng.comm._bounded import Collectives
+from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.differences import all_or_none
 from zerorng.comm._control.registry import open_channel, set_default_timeout, world_channel
 from zerorng.comm._launch import join_launch, local_rank
@@ -35,13 +36,15 @@ def init(
     deterministic: bool = False,
     timeout: float | timedelta | None = None,
     draws: Literal["same", "different"] | None = None,
+    keep_seed: bool = False,
 ) -> Layout:
     """Join the job, and seed Python, NumPy and torch. Every rank calls it, before building the model.
 
     It uses the process group that exists, else starts one among the launcher's processes, else runs alone.
 
     Args:
-        seed: From 0 to 2**64 - 1, equal on all ranks. With None, one is drawn, agreed on and logged.
+        seed: From 0 to 2**64 - 1, equal on all ranks. With None, the first rank's `torch.manual_seed` counts if it
+            has called that. Otherwise one is drawn. Either is logged.
         tensor_parallel: How many neighbouring ranks form a tensor group. The mesh is then ("dp", "tp").
         mesh: Instead of that, a DeviceMesh with dimensions named from "dp", "sp", "pp" and "tp".
         device: By default this rank's accelerator, if there is one, or else the CPU.
@@ -52,6 +55,8 @@ def init(
             all ranks one seed: they are equal on all replicas, except inside a module's forward pass, a micro-batch, a
             fork or a loader's worker. "different", for one that used `seed + rank`: they differ from here on. With
             None they are equal until the first optimizer is built, and then differ.
+        keep_seed: Loading a checkpoint or an optimizer's state of another seed leaves the random state alone, for a
+            new run from old weights. One of this seed resumes as usual.
     """
     if deterministic:
         rng.set_deterministic()  # First, because some of it works only before CUDA starts.
@@ -59,7 +64,7 @@ def init(
     timeout_s = parse_timeout(timeout)
     join_launch(chosen, timeout_s, is_asked=True)
     set_default_timeout(timeout_s)
-    seed = _agree(seed, tensor_parallel, mesh, deterministic, draws)
+    seed, is_given = _agree(seed, tensor_parallel, mesh, deterministic, draws, keep_seed)
 
     rank, size = _layout.world()
     if mesh is None and dist.is_initialized():
@@ -69,7 +74,7 @@ def init(
         mesh = init_device_mesh(chosen.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
     layout = Layout(rank, size, chosen) if mesh is None else _layout.from_mesh(mesh, chosen)
     _layout.install(layout)
-    rng_hooks.start(seed, layout, draws=draws)
+    rng_hooks.start(seed, layout, draws=draws, is_given=is_given, keep_seed=keep_seed)
     return layout
 
 
@@ -122,8 +127,10 @@ def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -
     return chosen
 
 
-def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool, draws: Any) -> int:
-    """Check the arguments on all ranks, and return the job's seed."""
+def _agree(
+    seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: bool, draws: Any, keep_seed: bool
+) -> tuple[int, bool]:
+    """Check the arguments on all ranks, and return the job's seed and whether the program chose it."""
     channel, what = world_channel(), "zerorng.init()"
 
     def compare(facts: dict[str, Any]) -> None:
@@ -133,15 +140,33 @@ def _agree(seed: int | None, tensor_parallel: Any, mesh: Any, deterministic: boo
     with all_or_none(compare) as facts:
         given = None if seed is None else rng_hooks.check_seed(seed)
         rng_hooks.check_draws(draws)
+        if keep_seed and seed is None:
+            raise ValueError("keep_seed=True has no seed to keep. Pass seed= too, or leave it out.")
         _check_shape(tensor_parallel, mesh, channel.size)
         facts |= {"seed": given, "tensor_parallel": tensor_parallel, "deterministic": bool(deterministic)}
-        facts["draws"] = draws
+        facts |= {"draws": draws, "keep_seed": bool(keep_seed)}
         facts["mesh"] = None if mesh is None else f"{mesh.mesh_dim_names} {mesh.mesh.tolist()}"
-    if given is not None:
-        return given
-    drawn: int = channel.reduce(rng.random_seed(), lambda seeds: seeds[0], what)
-    inform(f"No seed was given, so this run uses seed={drawn}.")
-    return drawn
+    return (given, True) if given is not None else _choose_seed(channel, what, draws)
+
+
+def _choose_seed(channel: Channel, what: str, draws: Any) -> tuple[int, bool]:
+    """The seed that the program set before `init` on the first rank, or else a new one."""
+    reports = channel.reduce([rng_hooks.earlier_seed(), rng.random_seed()], _first_and_first_other, what)
+    (earlier, drawn), (other, _) = reports
+    if earlier is None:
+        inform(f"No seed was given, so this run uses seed={drawn}.")
+        return drawn, False
+    inform(f"No seed was given, so this run uses seed={earlier}, which the program had set.")
+    if other not in (None, earlier) and draws is None:
+        warn(
+            f"The ranks had different seeds, such as {earlier} and {other}, and {what} gives them all seed={earlier}, "
+            'so they draw alike until an optimizer is built. If the script uses seed + rank, pass draws="different".'
+        )
+    return earlier, True
+
+
+def _first_and_first_other(reports: list[list[Any]]) -> list[list[Any]]:
+    return [reports[0], next((report for report in reports if report[0] != reports[0][0]), reports[0])]
 
 
 def _check_shape(tensor_parallel: Any, mesh: Any, world_size: int) -> None:

@@ -1,6 +1,8 @@
 """Stand in for any rank in one process: keys depend on coordinates alone."""
 
+import contextlib
 import random
+import warnings
 
 import numpy as np
 import torch
@@ -31,3 +33,13 @@ def forked(name, *labels):
 
 def draw_all():
     return draw(), random.random(), float(np.random.rand())
+
+
+@contextlib.contextmanager
+def heard():
+    """A list that has the block's notices once it has ended."""
+    notices = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield notices
+    notices += [str(warning.message) for warning in caught if warning.category is RuntimeWarning]

@@ -129,6 +129,7 @@ def test_the_optimizer_places_a_tracker_seeded_before_the_process_group():
 
 @pytest.mark.parametrize("last", [_hooks.step_finished, lambda: loop([1])], ids=["step", "evaluation"])
 @pytest.mark.parametrize("before", [rng.reset, lambda: _hooks.start(5, layout(dp=1)), lambda: train_as(1, dp=1)])
+@pytest.mark.filterwarnings("ignore:The optimizer.s seed=77 has no effect")
 def test_a_loaded_seed_and_clock_continue_the_run_and_win(before, last):
     train_as(dp=1)
     _hooks.step_finished()

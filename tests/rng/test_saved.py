@@ -37,6 +37,7 @@ def mid_loop():
 
 
 @pytest.mark.parametrize("then", [draw, mid_loop, lambda: torch.manual_seed(3), lambda: rng.switch("noise")])
+@pytest.mark.filterwarnings("ignore:The optimizer.s seed=5 has no effect")
 def test_every_generator_continues_and_saving_changes_nothing(then):
     get_under_way()
     then()
@@ -95,7 +96,7 @@ def damaged_copies(state):
             broken = parent = copy.deepcopy(state)
             for step in parents:
                 parent = parent[step]
-            if damage == "missing" and name not in ("accelerator", "has_gauss", "gauss", "masks"):
+            if damage == "missing" and name not in ("accelerator", "has_gauss", "gauss", "masks", "threads"):
                 del parent[name]
             elif damage == "type" and name != "building":
                 parent[name] = [[]]

@@ -110,9 +110,14 @@ class _Load:
             rng_hooks.check_local_state(self._random)
         except ValueError as error:
             raise CheckpointError(f"{error} zerorng.load_without_rng() leaves it out.") from error
-        if self._is_same_layout:
+        if rng_hooks.keeps_seed_against(self._random):
+            self._with_random = False
             return []
-        change = f"{checkpoint.path} was saved on {then}, and is loaded on {now}."
+        conflict = rng_hooks.seed_conflict(self._random, str(checkpoint.path))
+        return ([conflict] if conflict else []) + ([] if self._is_same_layout else self._layout_notices(then, now))
+
+    def _layout_notices(self, then: Places, now: Places) -> list[str]:
+        change = f"{self._checkpoint.path} was saved on {then}, and is loaded on {now}."
         if self._random["tracker"] is None:
             return [f"{change} That run gave zerorng no seed, so the generators are left as they are."]
         if rng_hooks.has_common_generators(self._random):

@@ -47,3 +47,25 @@ def position(state: torch.Tensor) -> memoryview:
 def digest(state: torch.Tensor) -> str:
     """A hash of `position`."""
     return hashlib.sha256(position(state)).hexdigest()
+
+
+_SEED_AT_IMPORT = torch.initial_seed()
+_HAND_PICKED_BELOW = 2**45  # torch seeds itself with 64 random bits, or in some builds with 67280421310721
+
+
+def is_programs_seed(initial_seed: int) -> bool:
+    """Whether this initial seed was set by the program, and not by torch as it started."""
+    return initial_seed != _SEED_AT_IMPORT or initial_seed < _HAND_PICKED_BELOW
+
+
+def is_past_loader_seeds(before: torch.Tensor, after: torch.Tensor, most: int) -> bool:
+    """Whether nothing was drawn between two states, or only what making up to `most` DataLoader iterators draws."""
+    scratch, wanted = torch.Generator(), bytes(position(after))
+    if bytes(position(before)) == wanted:
+        return True
+    scratch.set_state(before)
+    for _ in range(most):
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=scratch)
+        if bytes(position(scratch.get_state())) == wanted:
+            return True
+    return False

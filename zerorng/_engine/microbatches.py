@@ -125,7 +125,9 @@ class Microbatches:
     def _add_up(self, channel: Channel, layout: Layout) -> float:
         """Total the records exactly, so that their order can't matter, and return the gradient's divisor."""
         own = {name: _total([[float(value), 1, 1] for value in values]) for name, values in self._records.items()}
-        totals = channel.reduce(own, partial(_by_name, _total), _END)
+        totals, threads = channel.reduce([own, torch.get_num_threads()], _totals_and_threads, _END)
+        if layout.device.type == "cpu":
+            rng_hooks.loop_computed_with(threads)
         if layout.pp_size > 1:  # Only one stage sees the loss and counts the tokens.
             stages = open_channel(_layout.ranks_along(layout, "pp"), "stages", channel.timeout_s)
             totals = stages.reduce(totals, partial(_by_name, lambda found: found[-1]), _END)
@@ -169,6 +171,11 @@ def _total(terms: list[list[Any]]) -> list[Any]:
         return [sum(special), 1, count]
     total = sum((Fraction(top) / bottom for top, bottom, _ in terms), Fraction())
     return [total.numerator, total.denominator, count]
+
+
+def _totals_and_threads(by_rank: list[list[Any]]) -> list[Any]:
+    """The records' totals, and the distinct thread counts, which ride along to save a round trip."""
+    return [_by_name(_total, [totals for totals, _ in by_rank]), sorted({threads for _, threads in by_rank})]
 
 
 def _by_name(combine: Any, by_rank: list[dict[str, Any]]) -> dict[str, Any]:

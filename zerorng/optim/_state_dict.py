@@ -101,8 +101,8 @@ def load(runtime: Runtime, state_dict: dict[str, Any]) -> None:
         facts |= {param.name: _summary(values) for param, values in pairs}
     install(runtime, groups, shards)
     if seed is not None:
-        is_resume = (seed, clock) != rng_hooks.seed_and_clock()
-        rng_hooks.load_seed_and_clock(seed, clock, runtime.config.topology.layout)
+        is_blank = not any(values and values.get("step", 1) for values in states)
+        is_resume = rng_hooks.load_seed_and_clock(seed, clock, runtime.config.topology.layout, is_blank=is_blank)
         if is_resume and DATA in saved_groups[0]:
             rng_hooks.load_data_courses(saved_groups[0][DATA])
 

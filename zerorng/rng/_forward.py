@@ -28,6 +28,10 @@ def start_watching() -> None:
     never_compile(_ForwardPass.leave)
 
 
+def stop_watching() -> None:
+    watch.stop()
+
+
 def _enter(module: torch.nn.Module | None) -> Callable[[], None] | None:
     named = tracker.tokens.named()
     if named is not None and named.passes is None:  # inside a pass, a fork or a micro-batch already

@@ -115,6 +115,13 @@ def set_torch_state(state: TorchState, initial_seed: int | None = None) -> None:
         device.set_state(state.device)
 
 
+def moved_since(state: TorchState, *, loaders: int) -> tuple[bool, bool]:
+    """Whether the CPU's and the device's generators have drawn. The seeds of a few `loaders`' iterators don't count."""
+    (cpu, device), then = get_torch_state(), state.device
+    on_device = isinstance(then, torch.Tensor) and isinstance(device, torch.Tensor) and not torch.equal(then, device)
+    return not cpu_generator.is_past_loader_seeds(state.cpu, cpu, loaders), on_device
+
+
 def key_torch(key: str, initial_seed: int, device_key: str) -> None:
     """Start torch's generators on their keys. The CPU's is always keyed: checkpointing relies on it."""
     torch.default_generator.set_state(cpu_generator.cpu_state(key, initial_seed))

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+
 from zerorng._layout import Layout
+from zerorng._messages import warn
 from zerorng.rng import _forward, _generators
+from zerorng.rng._given import given
+from zerorng.rng._habits import habits
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._ranks import call_before_collectives
 from zerorng.rng._run import Draws, Run, check_draws
@@ -13,6 +20,7 @@ from zerorng.rng._saved import (
     load_local_state,
     load_resharded_state,
     local_state,
+    saved_seed,
 )
 from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
@@ -25,22 +33,27 @@ __all__ = [
     "check_seed",
     "data_courses",
     "declared_draws",
+    "earlier_seed",
     "fingerprint",
     "has_common_generators",
     "is_seeded",
+    "keeps_seed_against",
     "load_data_courses",
     "load_local_state",
     "load_resharded_state",
     "load_seed_and_clock",
     "local_state",
+    "loop_computed_with",
     "loop_finished",
     "loop_started",
     "microbatch_started",
     "optimizer_built",
     "seed_and_clock",
+    "seed_conflict",
     "set_draws",
     "start",
     "step_finished",
+    "stop",
 ]
 
 
@@ -49,11 +62,20 @@ def is_seeded() -> bool:
     return tracker.run is not None
 
 
-def start(seed: int, layout: Layout, *, stream: str = "init", draws: Draws = None) -> None:
+def start(
+    seed: int,
+    layout: Layout,
+    *,
+    stream: str = "init",
+    draws: Draws = None,
+    is_given: bool = False,
+    keep_seed: bool = False,
+) -> None:
     """Restart at clock 0, dropping the streams added since the last start.
 
     `draws` says when the host's generators differ between replicas: from now on ("different"), once an optimizer is
-    built (None), or only inside forward passes, micro-batches and forks ("same").
+    built (None), or only inside forward passes, micro-batches and forks ("same"). If the seed `is_given` by the
+    program, a load that replaces it says so, and with `keep_seed` none does.
     """
     seed = check_seed(seed)
     check_draws(draws)
@@ -64,8 +86,24 @@ def start(seed: int, layout: Layout, *, stream: str = "init", draws: Draws = Non
     tracker.tokens.forget_manual_seeds()
     _generators.use_device(layout.device)
     tracker.begin(Interval(seed, building=stream == "init"), Coordinates.of(layout), stream, draws=draws)
+    given.restart(seed if is_given else None, is_kept=keep_seed)
+    habits.restart(is_replicated=layout.dp_size > 1)
     if draws == "same":
         _forward.start_watching()
+
+
+def stop() -> None:
+    """Forget the seed and every added stream."""
+    tracker.reset()
+    given.restart(None)
+    habits.restart(is_replicated=False)
+    _forward.stop_watching()
+    _generators.use_device(torch.device("cpu"))
+
+
+def earlier_seed() -> int | None:
+    """The seed that the program set before it called `init` with none, if any."""
+    return given.earlier_seed()
 
 
 def declared_draws() -> Draws:
@@ -100,11 +138,18 @@ def check_optimizer_seed(seed: int | None) -> None:
 def optimizer_built(seed: int | None, layout: Layout) -> None:
     """End the building of models. A seed and a clock that are in force stay."""
     check_optimizer_seed(seed)
-    run = tracker.run
-    if run is None:
-        if seed is not None:
-            start(seed, layout, stream="dropout")
-        return
+    if tracker.run is None:
+        if seed is None:
+            return
+        start(seed, layout, stream="dropout", is_given=True)
+    run = tracker.seeded_run()
+    given.optimizer_built(seed)
+    habits.optimizer_built()
+    run.note_optimizer()
+    _finish_building(run, layout)
+
+
+def _finish_building(run: Run, layout: Layout) -> None:
     if _settle(run, layout) or run.building or run.open_streams[0].name == "init":
         tracker.finish_building()
         tracker.start_interval(run.latest.interval.microbatch, run.latest)
@@ -113,7 +158,10 @@ def optimizer_built(seed: int | None, layout: Layout) -> None:
 def step_finished() -> None:
     """Tick the clock and re-key torch's generators."""
     if tracker.run is not None:
+        given.before_rekeying()
         tracker.tick()
+        given.after_rekeying(is_step=True)
+        habits.left_step_or_loop()
 
 
 def loop_started() -> None:
@@ -132,20 +180,34 @@ def microbatch_started(index: int, count: int | None = None) -> None:
     """Re-key, so that the draws to come depend on the seed, the clock and `index` alone."""
     if (run := tracker.run) is None:
         return
+    if run.before_loop is None:
+        habits.entering_loop()
+    given.before_rekeying()
     _give_loop_its_own_clock(run)
     tracker.note_positions()
     run.note_loop_count(count)
     run.enter_microbatch()
     tracker.start_interval(index)
+    given.after_rekeying()
 
 
 def loop_finished() -> None:
     """Re-key, so that no later draw depends on which micro-batches this rank ran."""
     if (run := tracker.run) is not None:
+        given.before_rekeying()
         _give_loop_its_own_clock(run)
         tracker.note_positions()
         tracker.start_interval(carried=run.leave_microbatch())
         run.finish_loop()
+        given.after_rekeying()
+        habits.left_step_or_loop()
+
+
+def loop_computed_with(threads: list[int]) -> None:
+    """Note the replicas' distinct thread counts, after a loop on the CPU has run to its end."""
+    if (run := tracker.run) is not None:
+        habits.compare_threads(threads, run.threads)
+        run.note_threads(threads[0])
 
 
 def fingerprint() -> str:
@@ -169,15 +231,31 @@ def load_data_courses(courses: str) -> None:
     tracker.seeded_run().note_data_courses(courses, loaded=True)
 
 
-def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:
-    """Go on as after the step that ended at `clock`. Loading what is in force rewinds nothing.
+def keeps_seed_against(state: Any) -> bool:
+    """Whether the program has asked that a load leave this saved random state out."""
+    return given.outranks(saved_seed(state))
 
-    Python's and NumPy's generators are left to the caller, who may have restored them already.
+
+def seed_conflict(state: Any, source: str) -> str | None:
+    """A notice if loading this saved random state would replace a seed that the program gave."""
+    return given.conflict(saved_seed(state), source)
+
+
+def load_seed_and_clock(seed: int, clock: int, layout: Layout, *, is_blank: bool = False) -> bool:
+    """Go on as after the step that ended at `clock`, and return whether that moved the run.
+
+    Loading what is in force rewinds nothing. Nor does a reset: a state that `is_blank`, from before its optimizer's
+    first step in this run. Python's and NumPy's generators are left to the caller, who may have restored them already.
     """
     seed, clock, run = check_seed(seed), check_count("clock", clock), tracker.run
-    if run is not None and (run.seed, run.clock) == (seed, clock):
-        optimizer_built(None, layout)
-        return
+    if run is not None:
+        is_reset = is_blank and run.was_before_a_first_step(seed, clock)
+        if is_reset or (run.seed, run.clock) == (seed, clock) or given.outranks(seed):
+            _finish_building(run, layout)
+            return False
+        if (notice := given.conflict(seed, "The optimizer's state")) is not None:
+            warn(notice)
+    given.note_loaded(seed)
     if run is None:
         _generators.use_device(layout.device)
         with _generators.preserved():
@@ -188,6 +266,8 @@ def load_seed_and_clock(seed: int, clock: int, layout: Layout) -> None:
     tracker.tokens.forget_manual_seeds()
     tracker.finish_building()
     tracker.start_interval(carried=carried)
+    habits.generators_replaced()
+    return True
 
 
 def _settle(run: Run, layout: Layout) -> bool:

@@ -11,6 +11,7 @@ from zerorng.rng._keys import derive
 from zerorng.rng._streams import Coordinates, TrackerState
 
 Draws = Literal["same", "different"] | None
+_OPEN = 2**63  # the end of a range of clocks that has not ended
 
 
 def check_draws(draws: object) -> None:
@@ -53,6 +54,9 @@ class Run:
     data_courses: str = ""  # zerorng.data's record of its samplers, which is saved with the run
     data_loads: int = 0  # how often a checkpoint has replaced that record
     draws: Draws = None
+    has_looped: bool = False
+    threads: int | None = None  # how many the last loop computed with on the CPU, in this process or the saved one
+    stepless: list[range] = field(default_factory=list)  # the clocks from each optimizer's building to the next step
     set_aside: HostState | None = None  # Python's and NumPy's states, while a micro-batch or a forward pass has its own
 
     def is_common(self, microbatch: int | None) -> bool:
@@ -108,11 +112,13 @@ class Run:
         self.clock, self.looped = self.clock + 1, False
 
     def finish_step(self) -> None:
+        self._end_stepless()
         self.tick()
         self.history.clear()
 
     def jump_to(self, seed: int, clock: int) -> None:
         """Go on as after a saved run's step."""
+        self._end_stepless()
         self.seed, self.clock, self.loaded, self.looped = seed, clock, True, False
         self.open_streams[0] = OpenStream("dropout")
         self.history.clear()
@@ -131,4 +137,23 @@ class Run:
         return state
 
     def finish_loop(self) -> None:
-        self.looped = True
+        self.looped = self.has_looped = True
+
+    def note_threads(self, threads: int | None) -> None:
+        self.threads = threads
+
+    def note_optimizer(self) -> None:
+        if not self._awaits_step():
+            self.stepless.append(range(self.clock, _OPEN))
+
+    def _awaits_step(self) -> bool:
+        return bool(self.stepless) and self.stepless[-1].stop == _OPEN
+
+    def _end_stepless(self) -> None:
+        if self._awaits_step():
+            self.stepless[-1] = range(self.stepless[-1].start, self.clock + 1)
+
+    def was_before_a_first_step(self, seed: int, clock: int) -> bool:
+        """Whether this run has passed that point, at its start or with an optimizer that had yet to step."""
+        is_past = seed == self.seed and clock < self.clock
+        return is_past and (clock == 0 or any(clock in clocks for clocks in self.stepless))

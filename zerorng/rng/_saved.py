@@ -12,6 +12,8 @@ import torch
 from zerorng._compat import cpu_generator
 from zerorng._messages import warn
 from zerorng.rng import _forward, _generators
+from zerorng.rng._given import given
+from zerorng.rng._habits import habits
 from zerorng.rng._keys import check_count, check_seed
 from zerorng.rng._run import OpenStream, Run, check_draws
 from zerorng.rng._streams import BUILT_IN, COORDINATES, Coordinates, Interval, MaskCounter, Stream, TrackerState
@@ -95,6 +97,11 @@ def _draws_conflict(saved: Run | None) -> str | None:
     )
 
 
+def saved_seed(state: Any) -> int | None:
+    """The seed of a state that has been checked."""
+    return None if state["tracker"] is None else state["tracker"]["seed"]
+
+
 def has_common_generators(state: Any) -> bool:
     """Whether one rank's saved host generators serve every replica, on any layout."""
     return _is_common(_parse(state).run)
@@ -129,6 +136,8 @@ def _adopt(run: Run, streams: dict[str, Stream]) -> None:
     if tracker.run is not None:
         run.declare(tracker.run.draws)
     tracker.adopt(run, streams)
+    given.note_loaded(run.seed)
+    habits.generators_replaced()
     if run.draws == "same":
         _forward.start_watching()
 
@@ -209,7 +218,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
         "before_loop": before_loop,
         "building": int(run.building),
         "streams": describe_streams(),
-        **_present(draws=run.draws, set_aside=run.set_aside and _describe_host(run.set_aside)),
+        **_present(draws=run.draws, threads=run.threads, set_aside=run.set_aside and _describe_host(run.set_aside)),
         "frame": {  # Format 1's name for the tracker's state.
             "clock": current.interval.clock,
             "microbatch": current.interval.microbatch,
@@ -255,6 +264,8 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
         run.note_data_courses(_text(saved["data"]), loaded=True)
     check_draws(saved.get("draws"))
     run.declare(saved.get("draws"))
+    if (threads := saved.get("threads")) is not None:
+        run.note_threads(check_count("threads", threads, 1))
     if (aside := saved.get("set_aside")) is not None:
         run.keep_aside(_generators.HostState(_parse_python(aside["python"]), _parse_numpy(aside["numpy"])))
     return run

@@ -15,9 +15,8 @@ import torch.distributed as dist
 from zerorng import _layout
 from zerorng._compat import cpu_generator
 from zerorng._compat.compiler import outside_compiler
-from zerorng._compat.forward_passes import watch
-from zerorng.rng import _generators, _hooks
-from zerorng.rng._keys import as_seed, check_seed, derive, encode_labels
+from zerorng.rng import _hooks
+from zerorng.rng._keys import as_seed, check_count, check_seed, derive, encode_labels
 from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
 
@@ -32,7 +31,7 @@ def seed_all(seed: int, *, stream: str = "init") -> None:
     if _layout.installed() is None and not dist.is_initialized() and os.environ.get("RANK", "").isdecimal():
         rank = int(os.environ["RANK"])  # the launcher has said which rank this will be
         layout = dataclasses.replace(layout, rank=rank, dp_rank=rank)
-    _hooks.start(seed, layout, stream=stream, draws=_hooks.declared_draws())
+    _hooks.start(seed, layout, stream=stream, draws=_hooks.declared_draws(), is_given=True)
     tracker.seeded_run().place(Coordinates.of(layout), is_known=_layout.installed() is not None)
 
 
@@ -47,25 +46,36 @@ def seeded(seed: int) -> Iterator[None]:
 
 def advance() -> None:
     """End a step, for a loop with no zerorng optimizer: tick the clock, re-key, and leave `init` for `dropout`."""
-    tracker.tick()
+    tracker.seeded_run()
+    _hooks.step_finished()
 
 
 def reset() -> None:
     """Forget the seed and every added stream. zerorng then leaves the generators alone, as before seeding."""
-    tracker.reset()
-    watch.stop()
-    _generators.use_device(torch.device("cpu"))
+    _hooks.stop()
 
 
-def random_seed() -> int:
-    """A fresh 63-bit seed from the operating system. No generator is read or moved, and each rank gets its own."""
-    return secrets.randbits(63)
+def random_seed(*, bits: int = 63) -> int:
+    """A fresh seed from the operating system. No generator is read or moved, and each rank gets its own.
+
+    `np.random.seed` takes up to 32 `bits`, and a library that wants a C int 31.
+    """
+    return secrets.randbits(_check_bits(bits))
 
 
 @outside_compiler
-def seed_for(*labels: Any) -> int:
-    """A 63-bit seed that depends on the run's seed and `labels` alone."""
-    return as_seed(_labelled_key(labels))
+def seed_for(*labels: Any, bits: int = 63) -> int:
+    """A seed that depends on the run's seed and `labels` alone.
+
+    `np.random.seed` takes up to 32 `bits`, and a library that wants a C int 31.
+    """
+    return as_seed(_labelled_key(labels)) >> (63 - _check_bits(bits))
+
+
+def _check_bits(bits: Any) -> int:
+    if (number := check_count("bits", bits, 1)) > 63:
+        raise ValueError(f"bits={number} is too many. Pass at most 63, so that the seed fits an int64.")
+    return number
 
 
 @outside_compiler

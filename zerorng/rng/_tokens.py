@@ -107,6 +107,7 @@ class TokenTable:
         self._by_manual_seed = _Bindings()
         self._boundaries = 0
         self._boundary_node = 0
+        self.last_manual_seed: int | None = None  # the last one to be bound
 
     def mark_boundary(self) -> None:
         """Note a point that no checkpointed region crosses, such as a step."""
@@ -157,6 +158,7 @@ class TokenTable:
             first_node = math.inf
         if bind:
             self._by_manual_seed.put(initial_seed, _Binding(latest, self._boundaries, first_node))
+            self.last_manual_seed = None if is_token(initial_seed) else initial_seed
         return latest
 
     def knows(self, initial_seed: int) -> bool:

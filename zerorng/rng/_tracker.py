@@ -24,7 +24,7 @@ from zerorng.rng._streams import (
     entries_key,
     stream_key,
 )
-from zerorng.rng._tokens import TokenTable
+from zerorng.rng._tokens import TokenTable, is_token
 
 
 class Tracker:
@@ -108,6 +108,13 @@ class Tracker:
     def last_state(self) -> TrackerState:
         """The state in force or, if a manual seed has replaced its token, the last one that was installed."""
         return self.tokens.named() or (self.recomputed if in_backward() else None) or self.seeded_run().latest
+
+    def manual_seed(self) -> int | None:
+        """The seed from `torch.manual_seed` that is in force, even if a fork has since replaced it with a token."""
+        if not is_token(initial_seed := torch.initial_seed()):
+            return initial_seed
+        state = self.tokens.named()
+        return self.tokens.last_manual_seed if state is not None and state.masks is None else None
 
     def state_for_forward_pass(self) -> TrackerState | None:
         """The state in force, or None in a backward pass under a seed that no forward pass has met."""
