@@ -12,6 +12,7 @@ changes what is expected of it:
 import ast
 import importlib
 import logging
+import multiprocessing
 import os
 import re
 import traceback
@@ -28,7 +29,7 @@ from tests.ranks import run_python, run_unjoined
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(?:<!-- (warns|run|given): ([^\n]*) -->\n+)?```(python)\n(.*?)^```", re.M | re.S)
+BLOCK = re.compile(r"^(?:<!-- (warns|run|given): ([^\n]*) -->\n+)?```(python|diff)\n(.*?)^```", re.M | re.S)
 PUBLIC_MODULES = ["zerorng", "zerorng.optim", "zerorng.rng", "zerorng.nn", "zerorng.data", "zerorng.comm"]
 RANKS = 2
 
@@ -170,6 +171,7 @@ def run_rank(rank, script, folder, port):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.pop("PYTHONHASHSEED", None)  # A sample shows the warning for its absence.
     os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # For a loader's workers, in place of this rank's own method.
     heard, namespace, by_block = Heard(), {"__name__": "__main__"}, []
     for block in script.blocks:
         exec(compile(block.source, str(script.page), "exec"), namespace)
@@ -202,7 +204,7 @@ def test_samples_run(script, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_sample_is_passed_over(page):
-    assert len(re.findall(r"```\s*py", page.read_text())) == len(BLOCK.findall(page.read_text()))
+    assert len(re.findall(r"```\s*(?:py|diff)", page.read_text())) == len(BLOCK.findall(page.read_text()))
 
 
 SKIPS_A_STEP = """```python
