@@ -61,6 +61,10 @@ def loader():
     return iter(DataLoader([0]))
 
 
+def reseed():
+    torch.manual_seed(8 + dist.get_rank())
+
+
 def noise():
     return torch.randn(3, 4)
 
@@ -89,6 +93,8 @@ CASES = {
     "noise and no loop": (None, None, lambda s: (s.build(), s.train(noise, looping=False))),
     "a loader's iterator each step": (None, None, lambda s: (s.build(), s.train(loader))),
     "a sample now and then": (None, None, lambda s: (s.build(), noise(), s.train(), noise(), s.train())),
+    "init after the optimizer": (None, "`init` stream", lambda s: (s.build(), zerorng.init(1), s.train(looping=False))),
+    "that, then seed + rank": (None, None, lambda s: (s.build(), zerorng.init(1), reseed(), s.train(looping=False))),
     "unequal threads": (None, THREADS, lambda s: (torch.set_num_threads(1 + dist.get_rank()), s.build(), s.train())),
     "a resume with more threads": (None, THREADS, lambda s: (s.build(), s.train(), s.resume(2))),
     "a resume with as many": (None, None, lambda s: (s.build(), s.train(), s.resume(1))),

@@ -14,7 +14,6 @@ from zerorng.optim._runtime import Parts, Runtime
 from zerorng.optim._scale import HostScale, StepScale
 from zerorng.optim._updaters.base import Operands
 from zerorng.rng import _hooks as rng_hooks
-from zerorng.rng import current_stream
 
 
 def step(runtime: Runtime) -> None:
@@ -70,7 +69,7 @@ def _check(runtime: Runtime, parts: Parts) -> None:
         raise RuntimeError(problem)
     if (every := runtime.config.options.check_every) and (runtime.history.steps + 1) % every == 0:
         _drift.require_no_drift(parts.grads.params, parts.comms)
-    if parts.comms.data.size > 1 and rng_hooks.is_seeded() and current_stream() == "init":
+    if parts.comms.data.size > 1 and rng_hooks.has_equal_masks():
         warn(
             "This step drew from the `init` stream, so all replicas had the same dropout masks. Call zerorng.init() "
             "before building the optimizer, and not again after."

@@ -65,14 +65,13 @@ class _ForwardPass:
         self._latest, self._rekeyings = run.latest, run.rekeyings
         # The user's own seed has no key, so the generator's position stands for it.
         start = cpu_generator.digest(self._outer_cpu) if outer.masks is None else outer.masks.key
-        key = derive("forward", tracker.replica_key(outer, start), outer.passes)
+        self._key = key = derive("forward", tracker.replica_key(outer, start), outer.passes)
         self._inner = outer._replace(stream="dropout", passes=None, masks=MaskCounter(key))
         self._inner_cpu = cpu_generator.cpu_state(key, 0)
         tracker.install(self._inner, _generators.TorchState(self._inner_cpu, None))
         self._outer_host, self._set_aside = _generators.get_host_state(), run.set_aside
         run.keep_aside(run.set_aside or self._outer_host)  # for a step or a save inside this pass
         _generators.key_python_and_numpy(key)
-        self._inner_host = _generators.get_host_state()
 
     def leave(self) -> None:
         run = self._run
@@ -81,7 +80,7 @@ class _ForwardPass:
         with unobserved():
             last, cpu = tracker.last_state(), torch.default_generator.get_state()
             has_drawn = last != self._inner or _position(cpu) != _position(self._inner_cpu)
-            has_drawn = has_drawn or _generators.get_host_state() != self._inner_host
+            has_drawn = has_drawn or _generators.have_drawn_from(self._key)
             _generators.set_host_state(self._outer_host)
             run.keep_aside(self._set_aside)
             if has_drawn:

@@ -36,6 +36,7 @@ __all__ = [
     "earlier_seed",
     "fingerprint",
     "has_common_generators",
+    "has_equal_masks",
     "is_seeded",
     "keeps_seed_against",
     "load_data_courses",
@@ -215,6 +216,13 @@ def fingerprint() -> str:
     if (run := tracker.run) is None:
         return _generators.torch_digest()
     return derive(run.seed, run.clock, sorted(run.history.items()), sorted(tracker.positions().items()))[:16]
+
+
+def has_equal_masks() -> bool:
+    """Whether dropout is drawing from the `init` stream, which all replicas share."""
+    if (run := tracker.run) is None or run.draws == "same":
+        return False
+    return tracker.state().stream == "init" and tracker.manual_seed() is None
 
 
 def seed_and_clock() -> tuple[int, int] | None:

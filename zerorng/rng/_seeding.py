@@ -31,7 +31,8 @@ def seed_all(seed: int, *, stream: str = "init") -> None:
     if _layout.installed() is None and not dist.is_initialized() and os.environ.get("RANK", "").isdecimal():
         rank = int(os.environ["RANK"])  # the launcher has said which rank this will be
         layout = dataclasses.replace(layout, rank=rank, dp_rank=rank)
-    _hooks.start(seed, layout, stream=stream, draws=_hooks.declared_draws(), is_given=True)
+    is_given = cpu_generator.is_programs_seed(check_seed(seed))  # A framework may pass on the one that torch drew.
+    _hooks.start(seed, layout, stream=stream, draws=_hooks.declared_draws(), is_given=is_given)
     tracker.seeded_run().place(Coordinates.of(layout), is_known=_layout.installed() is not None)
 
 
