@@ -63,7 +63,8 @@ def test_a_resume_at_any_size_ends_on_the_same_bits(saved, size, options):
         for case, (values, notices, states) in results.items():
             assert values == {"step": 3}
             assert same(states, expected[case]), case
-            assert ["derived afresh" in notice for notice in notices] == [True] * (size != 2 and rank == 0)
+            told = ["replaces the seed=99", *["derived afresh"] * (size != 2)] if rank == 0 else []
+            assert all(words in notice for words, notice in zip(told, notices, strict=True))
 
 
 def test_the_files_are_safetensors_and_hold_everything_once(saved):
@@ -209,6 +210,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("at", [2, 3], ids=["mid-epoch", "at the end of an epoch"])
+@pytest.mark.filterwarnings("ignore:.*replaces the seed=1")
 def test_shuffled_noisy_data_resumes_exactly(tmp_path, at):
     def go(run, start, stop):
         sampler = zerorng.data.MicrobatchSampler(18, 3, 2, start_step=start, stop_step=stop)
