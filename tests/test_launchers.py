@@ -1,6 +1,8 @@
 """Several processes never train alone unawares, whichever launcher started them."""
 
+import contextlib
 import os
+import secrets
 import socket
 import warnings
 from unittest import mock
@@ -23,8 +25,11 @@ LAUNCHERS = {
 
 
 def meeting_place():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    """A free port below those that the kernel hands out, one of which another test might be given meanwhile."""
+    while True:
+        port = 20_000 + secrets.randbelow(10_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 def train(number, with_init, **options):
@@ -67,6 +72,7 @@ def test_world_size_1_says_that_each_is_meant_to_train_alone():
     ("environment", "expected"),
     [
         ({"SLURM_NTASKS": "1"}, None),
+        ({"WORLD_SIZE": "-1", "RANK": "-1"}, None),
         ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, None),
         ({"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "WORLD_SIZE": "16", "RANK": "9"}, (9, 16, [])),
         ({"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "WORLD_SIZE": "2"}, (1, 2, [])),
@@ -80,6 +86,18 @@ def test_the_innermost_launcher_counts(environment, expected):
     with mock.patch.dict(os.environ, environment | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}, clear=True):
         found = _launch.find_launch()
     assert (found and found[1:]) == expected
+
+
+@pytest.mark.parametrize(("current", "can_join", "expected"), [(0, True, 5), (3, True, None), (0, False, None)])
+def test_slurms_local_rank_picks_a_device_only_for_a_script_that_has_not(current, can_join, expected):
+    environment = {"SLURM_NTASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "5"} | (
+        meeting_place() if can_join else {}
+    )
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch("torch.accelerator.current_device_index", lambda: current),
+    ):
+        assert _launch.local_rank() == expected
 
 
 def test_init_refuses_half_of_torchruns_variables(monkeypatch):

@@ -106,6 +106,44 @@ def test_the_home_folder_and_a_manifest_that_an_editor_has_saved(tmp_path, monke
     assert zerorng.load(zerorng.latest_checkpoint("~/run")) == {"step": 1}
 
 
+def test_a_run_in_a_folder_named_tilde_goes_on_there(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    save_step(tmp_path / "~" / "run", 1)
+    assert zerorng.latest_checkpoint("~/run").resolve() == tmp_path / "~" / "run" / "step-1"
+
+
+def test_a_byte_order_mark_does_not_make_a_checkpoint_the_newest(tmp_path):
+    for step in (1, 2):
+        save_step(tmp_path, step)
+    manifest = tmp_path / "step-1" / "manifest.json"
+    manifest.write_text(manifest.read_text(), "utf-8-sig")
+    assert zerorng.load(tmp_path / "step-1") == {"step": 1}
+    assert zerorng.prune_checkpoints(tmp_path, keep=1) == [tmp_path / "step-1"]
+
+
+def test_a_newer_step_is_passed_over_only_for_lack_of_an_optimizer_and_never_in_silence(tmp_path):
+    save_step(tmp_path, 1)
+    zerorng.save(tmp_path / "step-2", optimizer={"state": {}, "param_groups": []}, step=2)
+    zerorng.save(tmp_path / "step-3", step=3)
+    with pytest.warns(RuntimeWarning, match="step-3 is newer, but has no optimizer"):
+        assert zerorng.latest_checkpoint(tmp_path) == tmp_path / "step-2"
+
+
+def test_a_folder_that_may_not_be_entered_is_named(tmp_path):
+    for step in (1, 2):
+        save_step(tmp_path, step)
+    stat = os.stat
+
+    def guarded(path, **options):
+        if "step-2/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return stat(path, **options)
+
+    with mock.patch("os.stat", guarded), pytest.warns(RuntimeWarning, match="step-2 is passed over"):
+        assert zerorng.latest_checkpoint(tmp_path) == tmp_path / "step-1"
+
+
 def test_a_save_after_a_lost_one_is_made_and_reports_the_loss(tmp_path):
     with mock.patch.object(datafile, "write", side_effect=OSError(errno.ENOSPC, "No space left")):
         zerorng.save_in_background(tmp_path / "1", step=1)
@@ -121,7 +159,10 @@ def test_a_last_save_that_fails_fails_the_program(tmp_path):
         "from zerorng._checkpoint import datafile\n"
         "datafile.write = lambda *_: open('/dev/full', 'wb', 0).write(b'x')\n"
         "zerorng.save_in_background(sys.argv[1], step=1)\n"
-        "print('the end')\n"
+        "print('the end', file=(log := open(sys.argv[1] + '.log', 'w')))\n"
     )
     ended = run_python("-c", program, tmp_path / "last", check=False)
-    assert (ended.returncode, ended.stdout) == (1, "the end\n") and "was not saved" in ended.stderr
+    assert (ended.returncode, (tmp_path / "last.log").read_text()) == (
+        1,
+        "the end\n",
+    ) and "was not saved" in ended.stderr

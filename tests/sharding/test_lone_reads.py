@@ -65,15 +65,16 @@ def test_a_lone_read_has_the_bits_of_one_that_all_ranks_make():
 
 @on_ranks(3)
 def test_a_read_still_waits_for_a_peer_with_passes_left():
-    """Sends move gloo's count of collectives on, and must not be taken for one."""
-    twins = Twins()
+    """Neither a send, which moves gloo's count on, nor a collective that leaves the reader out, shows it to be past."""
+    twins, pair = Twins(), dist.new_group([1, 2])
 
     def work(model, who, scale):
         for call in range(3 if who else 1):
             if model is twins.model and call:
                 if call == 1:
                     dist.send(torch.ones(1), 2) if who == 1 else dist.recv(torch.ones(1), 1)
-                time.sleep(0.3)
+                time.sleep(0.3 * (who == call))
+                dist.all_reduce(torch.ones(1), group=pair)
             (loss_of(model, who, call) * scale).backward()
 
     twins.backward(work)
@@ -82,11 +83,21 @@ def test_a_read_still_waits_for_a_peer_with_passes_left():
     twins.step()
 
 
+@on_ranks(3)
+def test_a_reader_whose_count_is_ahead_from_earlier_sends_is_answered():
+    twins = Twins()
+    dist.monitored_barrier()
+    twins.backward()
+    if rank() == 0:
+        torch.testing.assert_close(*twins.both(lambda model, _: model[0].weight.grad.norm()))
+    dist.barrier()
+
+
 @on_ranks(2)
 def test_reads_that_race_with_the_peers_arrival_change_nothing():
     """The peer's collective does not block, so its next request comes about when the reader withdraws."""
     twins = Twins()
-    with mock.patch("zerorng._engine.lone_reads.is_in_a_collective", return_value=True):
+    with mock.patch("zerorng._engine.lone_reads.groups_in_a_collective", return_value={dist.group.WORLD.group_name}):
         for step in range(40):
             twins.backward()
             if rank() == step % 2:

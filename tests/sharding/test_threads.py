@@ -81,6 +81,19 @@ def test_a_loop_may_hand_its_backward_passes_to_another_thread(loop_is_outside):
     assert twins.steps == 1
 
 
+def test_gradients_that_another_threads_loop_assigns_get_its_divisor():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = zerorng.optim.SGD([weight], lr=1.0)
+
+    def train():
+        for index in zerorng.microbatches(4):
+            weight.grad = torch.ones(1) * (index + 1)
+        optimizer.step()
+
+    in_threads(train)
+    assert weight.item() == -1.0
+
+
 def test_a_gradient_that_was_given_to_the_wrong_loop_is_never_stepped_on():
     twins, before = Twins(), mlp().state_dict()
     with ThreadPoolExecutor(1) as trainer:

@@ -1,5 +1,8 @@
 """A peer's thread reads its shards on a stream of its own, which must have seen the sums and the edits."""
 
+import threading
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 
@@ -8,6 +11,7 @@ from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated
 from tests.simulated.pair import loss_of
 from tests.twins import mlp, rank
+from zerorng._grads.shards import GradShards
 
 
 @on_simulated(2)
@@ -27,3 +31,28 @@ def test_a_lone_read_beside_an_all_reduce_gives_what_all_ranks_read():
             dist.all_reduce(torch.ones(1, device=DEVICE))
             assert alone in (read(), None)
         optimizer.zero_grad()
+
+
+@on_simulated(2)
+def test_a_peer_that_is_in_step_already_does_nothing_for_a_lone_read_on_its_own_stream():
+    """With NCCL that stream may be waiting in an all-reduce which the reader starts only after its read."""
+    zerorng.init(7, device=DEVICE)
+    model = mlp().to(DEVICE)
+    optimizer, threads = zerorng.optim.SGD(model.parameters(), timeout=20), set()
+
+    def noting(name):
+        real = getattr(GradShards, name)
+        return mock.patch.object(
+            GradShards, name, lambda *args: (threads.add((name, threading.current_thread().name)), real(*args))[1]
+        )
+
+    with zerorng.join():
+        for step in range(1 + rank()):
+            optimizer.zero_grad()
+            loss_of(model, step, rank()).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            if rank() == 1:
+                torch.testing.assert_close(torch.tensor([*optimizer.grad_norms().values()]).norm().item(), 0.01)
+            with noting("powers"):
+                optimizer.step()
+    assert threads == (set() if rank() else {("powers", "zerorng-state")})

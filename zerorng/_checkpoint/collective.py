@@ -74,7 +74,9 @@ NOT_SHARED = "Other ranks see it, so the hosts do not share a file system there.
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in os.fsdecode(path):
         raise CheckpointError(f"{path!r} is not a path. Give a folder on a file system that all hosts have mounted.")
-    return Path(os.path.expanduser(os.fsdecode(path)))
+    given = Path(os.fsdecode(path))
+    # The first release made a folder named "~", and a run that is in one goes on there.
+    return given if os.path.isdir(given.parts[0] if given.parts else given) else Path(os.path.expanduser(given))
 
 
 def require_equal(values: list[Any], what: str) -> None:

@@ -8,6 +8,7 @@ moved one by one, with the manifest last. All of this runs on rank 0.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import math
 import os
@@ -23,6 +24,7 @@ import xxhash
 
 from zerorng._checkpoint import disk, manifest
 from zerorng._checkpoint.errors import CheckpointError
+from zerorng._messages import warn_once
 
 _OUR_FILE = re.compile(r"rank-\d{5,}-([0-9a-f]{16})\.safetensors|manifest-([0-9a-f]{16})\.tmp")
 _OUR_FOLDER = re.compile(r"\.zerorng-[0-9a-f]{16}-[0-9a-f]{16}\.tmp")
@@ -125,7 +127,9 @@ def is_checkpoint(path: Path) -> bool:
     try:
         if not disk.exists(path / manifest.NAME):
             return False
-    except PermissionError:  # Someone else's folder, such as lost+found.
+    except PermissionError as error:
+        if path.name != "lost+found":
+            warn_once(f"{path} is passed over: {error.strerror}. If it is a checkpoint, mend its permissions.")
         return False
     return manifest.peek_order(path) is not None or has_data_files(path)
 
@@ -196,7 +200,7 @@ def _try_rename(folder: Path, target: Path) -> bool:
     try:
         os.rename(folder, target)
     except OSError as error:
-        if disk.is_unsupported(error):
+        if disk.is_unsupported(error) or error.errno == errno.EMFILE:  # That is how gcsfuse refuses.
             return False
         raise
     return True

@@ -140,7 +140,7 @@ def peek_order(folder: Path) -> int | None:
     """The `order` of the checkpoint in `folder`, from the first bytes alone; None if it doesn't look like one."""
     try:
         with open(open_regular(folder / NAME), "rb") as file:
-            head = _HEAD.match(file.read(256))
+            head = _HEAD.match(file.read(256).removeprefix(codecs.BOM_UTF8))
     except OSError as error:
         if is_outage(error):
             raise

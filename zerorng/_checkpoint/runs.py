@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from pathlib import Path
 
 from zerorng._checkpoint import disk, folder, manifest
@@ -35,11 +36,14 @@ def latest_checkpoint(run: str | os.PathLike[str]) -> Path | None:
 
     paths = [as_path(run) / name for name in call.run(listed, agreed)]
     problems: list[str] = []
+    models: list[Path] = []
     for path in paths:
         if call.ask_root(functools.partial(_is_only_a_model, path, paths)):
+            models.append(path)
             continue
         if (problem := damage_of(call, path)) is None:
-            for passed_over in problems:
+            alike = [model for model in models if re.sub(r"\d+", "", model.name) == re.sub(r"\d+", "", path.name)]
+            for passed_over in problems + [f"{model} is newer, but has no optimizer." for model in alike[:1]]:
                 warn(f"{path} is the newest good checkpoint. {passed_over}")
             return path
         problems.append(problem)
@@ -74,13 +78,19 @@ def is_numbered(path: Path) -> bool:
 
 
 def _is_only_a_model(path: Path, others: list[Path]) -> bool:
-    return _has_optimizer(path) is False and any(map(_has_optimizer, others))
+    """Whether a checkpoint has no optimizer, nor any value under the name that another one's optimizer has."""
+    own = _kinds(path)
+    if own is None or OPTIMIZER in own.values():
+        return False
+    return any(
+        kind == OPTIMIZER and name not in own for other in others for name, kind in (_kinds(other) or {}).items()
+    )
 
 
-def _has_optimizer(path: Path) -> bool | None:
-    """None if its manifest can't say."""
+def _kinds(path: Path) -> dict[str, str] | None:
+    """The kind of each saved object, by name; None if the manifest can't say."""
     try:
-        return any(entry.kind == OPTIMIZER for entry in manifest.read(path).objects.values())
+        return {name: entry.kind for name, entry in manifest.read(path).objects.items()}
     except CheckpointError as error:
         if disk.is_outage(error):
             raise
@@ -101,6 +111,5 @@ def _near_miss(run: Path) -> str | None:
             if path != run and (deeper := folder.checkpoints_in(path)):
                 return f"there is one a folder deeper, at {deeper[0]}. To resume from that, give {path}."
         except PermissionError:
-            if path.name != "lost+found":
-                return f"{path} can't be read. If it is a checkpoint, mend its permissions."
+            continue  # Listing the checkpoints has warned of it.
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import ctypes
 import multiprocessing.util
 import os
 import sys
@@ -18,6 +18,7 @@ from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSE
 from zerorng.comm._control.registry import open_channel
 
+_LEAST_TIMEOUT_S = 1800.0
 _OUTCOME = "Earlier checkpoints are intact."
 _latest: BackgroundSave | None = None
 
@@ -56,7 +57,8 @@ def _channel_beside(call: CollectiveCall) -> Channel:
     endpoint = open_channel(call.channel.ranks, "save", call.channel.timeout_s).endpoint
     call.channel.endpoint.subscribe(CLOSE, await_background)
     call.channel.endpoint.subscribe(CLOSE, endpoint.close)
-    return Channel(endpoint)  # Training's timeout says nothing about how long a disk may take.
+    # Training's timeout says nothing about how long a disk may take.
+    return Channel(endpoint, max(endpoint.default_timeout_s, _LEAST_TIMEOUT_S))
 
 
 class BackgroundSave:
@@ -86,9 +88,13 @@ class BackgroundSave:
             raise self._error
 
     def _fail_the_program(self) -> None:
-        """After all else that happens at exit, where an exception would leave the status 0."""
-        if self._error is not None:
-            logging.shutdown()
+        """At exit, where an exception would leave the status 0. All else that happens at exit still does."""
+        if self._error is None:
+            return
+        if multiprocessing.parent_process() is None:  # The C library calls _exit(1) once Python has shut down.
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        else:  # A child of multiprocessing is about to end in this way.
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
             os._exit(1)

@@ -11,6 +11,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
+
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
+
 
 def distributed_checkpoint_options() -> Any:
     """The options of the `torch.distributed.checkpoint.state_dict` helper that is calling us, or None if none is."""
@@ -23,13 +27,15 @@ def is_clipping() -> bool:
     return any(frame.f_code.co_name == "clip_grad_norm_" for frame in _frames_in("torch.nn.utils.clip_grad", 20))
 
 
-def is_in_a_collective() -> bool:
-    """Whether some thread is in a function of `torch.distributed` that does not only send or receive."""
+def groups_in_a_collective() -> set[str]:
+    """The names of the process groups on which some thread is inside one of `torch.distributed`'s collectives."""
+    names = set()
     for frame in sys._current_frames().values():
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if module.startswith("torch.distributed.") and "send" not in name and "recv" not in name:
-            return True
-    return False
+        is_torchs = frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+        if is_torchs and frame.f_code.co_name.startswith(_COLLECTIVES):
+            group = frame.f_locals.get("group") or torch.distributed.group.WORLD
+            names.add(getattr(group, "group_name", ""))
+    return names
 
 
 def program_line() -> str:

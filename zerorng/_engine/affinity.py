@@ -36,6 +36,10 @@ class Affinity:
         self._passed_over |= set(looping) - {chosen}
         return chosen
 
+    def note_guess(self, thread: Thread, *, is_its: bool) -> None:
+        """Note that gradients which the program has assigned were, or were not, taken for that thread's loop's."""
+        (self._guessed if is_its else self._passed_over).add(thread)
+
     def step(self) -> str | None:
         """Note that this thread steps. Returns a fault if that shows a guess to have been wrong."""
         self.thread, self.has_stepped = threading.current_thread(), True

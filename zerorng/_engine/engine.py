@@ -9,7 +9,7 @@ import torch
 from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
 from zerorng._compat.compiler import outside_compiler
 from zerorng._engine.affinity import Affinity
-from zerorng._engine.lone_reads import LoneRead, answerers
+from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
 from zerorng._grads.queries import Norms, gather_values
 from zerorng._grads.sharded_grads import ShardedGrads
@@ -34,7 +34,7 @@ _RAN_AHEAD = (
 )
 _THREADS = (
     "Optimizers on the same ranks are stepped by different threads. Their collectives must come in one order on every "
-    "rank, so make the threads take turns, or give each training its own processes."
+    "rank, which holds only if the threads take turns. If they don't, give each training its own processes."
 )
 _STEP_IN_LOOP = "optimizer.step() was called inside a microbatches() loop. Call it after the loop."
 _READ_IN_LOOP = "The gradient was read inside a microbatches() loop, where it is partial. Read it after the loop."
@@ -74,6 +74,11 @@ class Engine:
         """The replicas' channel, with the shortest timeout of any optimizer."""
         channels = [grads.comms.data for grads in self.grads]
         return min(channels, key=lambda channel: channel.timeout_s, default=self._default_channel)
+
+    @property
+    def has_assigned_gradients(self) -> bool:
+        """Whether the program has put tensors in `.grad` that no scan has taken in. Any thread may ask."""
+        return not self._backward_ids and any(grads.slots.has_assigned() for grads in self.grads)
 
     def new_id(self) -> str:
         """An id for an optimizer that all ranks are building."""
@@ -176,10 +181,11 @@ class Engine:
             self.coordinator.report(_READ_IN_LOOP)
         self.flush(adopts=adopts)
         reductions, installed = self._reductions, grads.slots.installed_count()
-        server = None if request.to_edit or self.coordinator.fault else find_server(grads.comms.data.endpoint)
+        server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = server and LoneRead(grads, request, server)
+        gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
         try:
-            decision, shared = self._await_grant(request, gives_up=lone and lone.is_stranded)
+            decision, shared = self._await_grant(request, gives_up=gives_up)
         except Withdrawn:
             shards, answer = cast(LoneRead, lone).answer()
         else:
@@ -287,6 +293,10 @@ class Engine:
             self._request = None
         for key in shared.keys() - decision.logs.keys():
             self.detach(shared.pop(key), _DROPPED)
+        if is_left_to_the_reader(decision, shared):
+            if decision.is_granted:
+                raise Withdrawn
+            return decision._replace(request=Barrier(Read.call)), shared
         with channel.abort_on_error("an edit of the gradient"), torch.no_grad():
             for key, grads in shared.items():
                 grads.apply(decision.logs[key])

@@ -4,34 +4,56 @@ A read is a request like any other, because a peer may yet make a backward pass 
 has started a collective which the reader has yet to start has none left: all that it does from there on comes after
 the read. Once that holds for some peer, and the rest are waiting, the reader withdraws its request and asks their
 state servers. No shard can change meanwhile, since that takes a decision, and a decision takes the reader.
+
+On an accelerator a collective blocks only the stream, so such a peer may come to the agreement and yet be unable to
+compute. There a read that not every rank makes is always answered by the state servers.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from zerorng._compat.callers import is_in_a_collective
+from zerorng._compat.callers import groups_in_a_collective
 from zerorng._compat.distributed import collectives_started
+from zerorng._errors import PeerError
 from zerorng._grads.queries import Norms, as_mean
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._grads.shards import GradShards, merge_powers
-from zerorng._protocol.requests import Progress, Proposal, Read
+from zerorng._protocol.requests import Decision, Progress, Proposal, Read
 from zerorng.comm._state_server import StateServer
 from zerorng.comm._streams import SideStream
 
 # Where a peer is: it may yet change the gradient; it waits for a decision and adds nothing; it is past the read.
 _BUSY, _WAITING, _PAST = "busy", "waiting", "past"
+_BLOCKED_S = 2.0
+
+
+def is_left_to_the_reader(decision: Decision, shared: dict[str, ShardedGrads]) -> bool:
+    """Whether a decision is for a read that the ranks' main threads are neither to serve nor to make edits for."""
+    request = decision.request
+    if not isinstance(request, Read) or request.to_edit or decision.is_unanimous or request.optimizer_id not in shared:
+        return False
+    return shared[request.optimizer_id].comms.device.type != "cpu"
 
 
 def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Callable[[], bool]) -> dict[str, Any]:
     """What a rank's state server is to call when a peer reads alone."""
 
+    first_seen: dict[str, tuple[int, float]] = {}
+
+    def is_past_on_gloo(key: str, own: int, readers: int) -> bool:
+        """gloo counts sends and receives too, so the program must be seen in a collective that is not just ending."""
+        if key.split()[0] not in groups_in_a_collective():
+            return False
+        if first_seen.get(key, (None,))[0] != own:
+            first_seen[key] = own, time.monotonic()
+        return own > readers or time.monotonic() > first_seen[key][1] + _BLOCKED_S
+
     def whereabouts(version: int, readers: dict[str, int]) -> tuple[str, SideStream]:
-        own = collectives_started()
-        # gloo counts sends and receives too, so its count proves nothing unless the program is in a collective now.
-        ahead = [key for key, count in readers.items() if own.get(key, 0) > count]
-        is_past = has_left() or any(not key.endswith("Gloo") or is_in_a_collective() for key in ahead)
+        counts = [(key, own, readers[key]) for key, own in collectives_started().items() if key in readers]
+        is_past = has_left() or any(is_past_on_gloo(*c) if c[0].endswith("Gloo") else c[1] > c[2] for c in counts)
         if grads.pending or grads.settled_version != version:
             return _BUSY, grads.settled_stream
         return _PAST if is_past or not grads.is_attached else _WAITING if is_waiting() else _BUSY, grads.settled_stream
@@ -55,9 +77,12 @@ class LoneRead:
         """Whether the peers will not come. It asks all only once one is past, so W readers don't cost W squared."""
         self._peers.append(self._peers.pop(0))
         question = self._grads.shards.version, collectives_started()
-        if self._ask(self._peers[0], "whereabouts", *question) != _PAST:
+        try:
+            if self._ask(self._peers[0], "whereabouts", *question) != _PAST:
+                return False
+            return all(self._ask(peer, "whereabouts", *question) != _BUSY for peer in self._peers[1:])
+        except PeerError:  # If a rank has failed, the wait raises that. If its port is closed, it may still come.
             return False
-        return all(self._ask(peer, "whereabouts", *question) != _BUSY for peer in self._peers[1:])
 
     def answer(self) -> tuple[GradShards, Norms | torch.Tensor | None]:
         """This rank's shards as its unagreed edits leave them, and what a decision would have given."""

@@ -25,6 +25,7 @@ class Loop:
         for engine in own:
             engine.coordinator.enter_loop()
         self.engines, self.has_own_engines = own, bool(own)
+        self._others = [engine for engine in engines if engine not in own]
         _running[self._thread] = self
 
     def take_in(self, engine: Engine) -> None:
@@ -41,6 +42,12 @@ class Loop:
 
     def await_end(self, call: str, count: int) -> None:
         """Serve the replicas that have laps left."""
+        for engine in self._others:  # No hook tells of gradients that the program assigns.
+            if not engine.coordinator.progress.in_loop and engine.has_assigned_gradients:
+                engine.affinity.note_guess(self._thread, is_its=not self.has_own_engines)
+                if not self.has_own_engines:
+                    engine.coordinator.enter_loop()
+                    self.engines.append(engine)
         for engine in self.engines:
             engine.coordinator.start_lap(count)  # Later than any rank's last.
             engine.barrier(Barrier(call, {"the number of micro-batches": count}))

@@ -64,6 +64,9 @@ class GradSlots:
     def is_installed(self, index: int) -> bool:
         return self.installed[index] is not None and self._tensors[index].grad is self.installed[index]
 
+    def has_assigned(self) -> bool:
+        return any(not isinstance(tensor.grad, Placeholder | None) for tensor in self._tensors)
+
     def installed_count(self) -> int:
         return sum(placeholder is not None for placeholder in self.installed)
 

@@ -50,7 +50,8 @@ def decide(distinct: list[list[Any]], own: Proposal) -> Decision:
         asked = [party.proposal.request for party in served if _is_granted(party.proposal, chosen)]
         wanted = {key for each in asked if isinstance(each, Reduce) for key in each.optimizer_ids}
         request = Reduce([key for key in live if key in wanted])
-    return Decision(request, progress, chosen.logs, _is_granted(own, chosen))
+    is_unanimous = all(_is_granted(party.proposal, chosen) for party in parties)
+    return Decision(request, progress, chosen.logs, _is_granted(own, chosen), is_unanimous)
 
 
 def _is_granted(own: Proposal, chosen: Proposal) -> bool:

@@ -102,3 +102,4 @@ class Decision(NamedTuple):
     progress: Progress
     logs: dict[str, list[Edit]]
     is_granted: bool  # It is what this rank asked for, and not a peer's request to be served first.
+    is_unanimous: bool  # Every rank asked for it.

@@ -14,6 +14,7 @@ from zerorng._compat.distributed import has_had_process_group, spawn_index
 from zerorng._errors import PeerTimeoutError
 from zerorng._messages import logger, warn_once
 from zerorng.comm._control.endpoint import PATIENCE_S
+from zerorng.comm._control.registry import has_connected
 from zerorng.comm._control.rendezvous import unused_part
 
 # Each launcher's variables for the size, the rank and the rank within the host. One that may run inside another comes
@@ -59,8 +60,10 @@ def find_launch() -> Launch | None:
 
 
 def local_rank() -> int | None:
-    """This process's number within its host, if a launcher has said. A spawned worker chooses its own device."""
-    return _first(2) if spawn_index() is None and find_launch() else _number("LOCAL_RANK")
+    """This process's number within its host: torchrun's, or that of a launcher whose job it is about to join."""
+    launch = None if dist.is_initialized() or spawn_index() is not None else find_launch()
+    is_free = launch is not None and not launch.lacking and not torch.accelerator.current_device_index()
+    return _first(2) if is_free else _number("LOCAL_RANK")
 
 
 def join_launch(device: torch.device, timeout_s: float | None, *, is_asked: bool) -> None:
@@ -68,7 +71,7 @@ def join_launch(device: torch.device, timeout_s: float | None, *, is_asked: bool
 
     If they can't meet, say so. A program that has ended its group is left alone, unless this `is_asked` for.
     """
-    if dist.is_initialized() or (not is_asked and has_had_process_group()) or (launch := find_launch()) is None:
+    if dist.is_initialized() or (not is_asked and _has_had_job()) or (launch := find_launch()) is None:
         return
     if launch.rank is not None and launch.size is not None and not launch.lacking:
         _start_process_group(launch.rank, launch.size, launch.evidence, device, timeout_s)
@@ -85,7 +88,7 @@ def warn_if_unjoined(what: str) -> None:
 
     It does not join by itself, because the program may start its own process group afterwards.
     """
-    if not dist.is_initialized() and not has_had_process_group() and (launch := find_launch()) and not launch.lacking:
+    if not dist.is_initialized() and not _has_had_job() and (launch := find_launch()) and not launch.lacking:
         warn_once(
             f"{what} is used before this process has joined the job's others ({launch.evidence}), so every process "
             f"takes itself for the only rank. Call zerorng.init() first. {_ON_PURPOSE}"
@@ -116,6 +119,10 @@ def _start_process_group(rank: int, size: int, evidence: str, device: torch.devi
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
+def _has_had_job() -> bool:
+    return has_connected() or has_had_process_group()
+
+
 def _first(column: int) -> int | None:
     """The first launcher's value of the variable in this column."""
     return next((value for row in _VARIABLES if (value := _number(row[column])) is not None), None)
@@ -123,6 +130,4 @@ def _first(column: int) -> int | None:
 
 def _number(variable: str, default: int | None = None) -> int | None:
     text = os.environ.get(variable, "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"{variable}={text!r} is not a whole number. Correct it, or unset it.")
-    return int(text) if text else default
+    return int(text) if text.isdecimal() else default  # Scripts write -1 for "not distributed".

@@ -106,8 +106,9 @@ class StateServer:
         what = f"the optimizer state of rank {endpoint.ranks[group_rank]}"
         try:
             request = [optimizer_id, timeout_s, question, arguments]
-            connection = Connection.dial(self._addresses[group_rank], endpoint.token, request, timeout_s)
+            connection = Connection.dial(self._addresses[group_rank], endpoint.token, request, min(timeout_s, 10.0))
             with connection.socket:
+                connection.socket.settimeout(timeout_s)
                 poller = select.poll()
                 poller.register(connection.socket, select.POLLIN)
                 endpoint.wait(lambda seconds: bool(poller.poll(1000 * seconds)), what, timeout_s)

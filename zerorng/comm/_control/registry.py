@@ -54,6 +54,11 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
     return Channel(endpoint, timeout_s or _given_timeout_s)
 
 
+def has_connected() -> bool:
+    """Whether this process has ever opened a channel to another."""
+    return _job is not None
+
+
 def is_current(endpoint: Endpoint) -> bool:
     """Whether an endpoint works, and does not belong to a process group that has since been destroyed."""
     return not endpoint.failed and (len(endpoint.ranks) == 1 or (dist.is_initialized() and endpoint in _open.values()))
