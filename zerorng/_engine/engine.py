@@ -182,7 +182,7 @@ class Engine:
         self.flush(adopts=adopts)
         reductions, installed = self._reductions, grads.slots.installed_count()
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
-        lone = server and LoneRead(grads, request, server)
+        lone = None if server is None else LoneRead(grads, request, server)
         gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
         try:
             decision, shared = self._await_grant(request, gives_up=gives_up)
