@@ -38,11 +38,12 @@ class Programs(RuleBasedStateMachine):
         self.size = self.pick(2, 3)
         self.everyone = tuple(range(self.size))
         names = random.sample(list(LAYERS), random.randint(2, 6))
-        spare = (names.pop(),) if self.sometimes(0.4) else ()
+        knows_model = self.sometimes(0.4)
+        spare = (names.pop(),) if self.sometimes(0.8 if knows_model else 0.4) else ()
         cut = random.randint(1, len(names) - 1) if len(names) > 1 and self.sometimes(0.35) else len(names)
         optimizers = tuple((self.recipe(), tuple(part)) for part in (names[:cut], names[cut:]) if part)
         frozen = tuple(name for name in names[1:] if self.sometimes(0.1))
-        self.oracle = Oracle(Setup(self.size, optimizers, spare, frozen))
+        self.oracle = Oracle(Setup(self.size, optimizers, spare, frozen, knows_model))
 
     def teardown(self):
         if self.oracle is None or sys.exc_info()[0] is not None:
@@ -54,6 +55,8 @@ class Programs(RuleBasedStateMachine):
                 self.play("read_gradients", which, self.everyone)
             if self.oracle.recipes[which].kind != "sgd":
                 self.play("read_state", which, self.some_ranks())
+        if self.oracle.setup.knows_model and self.oracle.spare_is_sure:
+            self.play("read_spare_gradients")
         self.outcomes[judge(self.oracle)] += 1
         self.played.update(operation[0] for operation in self.oracle.operations)
 
@@ -279,7 +282,10 @@ class Programs(RuleBasedStateMachine):
 
     @rule()
     def add_param_group(self):
-        for name in self.oracle.weights.keys() - self.oracle.names():
+        for name in self.oracle.spare():
+            if self.oracle.setup.knows_model and not self.oracle.spare_is_sure:
+                self.play("step", self.which())
+                self.play("forget_spare_gradients")
             self.play("add_group", self.which(), name)
 
     @rule()

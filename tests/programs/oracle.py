@@ -21,6 +21,7 @@ class Oracle(Player):
         self.sources = {name: set() for name in self.weights}  # "plain", or the numbers of loops
         self.operations, self.results, self.tolerances = [], [], []
         self.tolerance = ROUNDING
+        self.spare_is_sure = True  # No clear of a spare layer's gradient has met passes that were still under way.
 
     def play(self, operation):
         self.sight.now = len(self.operations)
@@ -72,6 +73,11 @@ class Oracle(Player):
         size = self.setup.size
         reached = [[self._accumulate(plan, size, "plain") for plan in plans] for plans in plans_by_rank]
         is_regular = all(plan.style not in ("twice", "raises", "retried") for plans in plans_by_rank for plan in plans)
+        if self.setup.knows_model:  # A spare layer's gradient starts an exchange where no optimizer's may.
+            pairs = [
+                pair for plans, its in zip(plans_by_rank, reached, strict=True) for pair in zip(plans, its, strict=True)
+            ]
+            is_regular &= not any(set(plan.layers) & set(self.spare()) and (no_sync or not its) for plan, its in pairs)
         self.sight.backward(reached, {name for which in no_sync for name in self.names(which)}, is_regular)
 
     def loop(self, plans_by_index, tokens=None, no_sync=()):
@@ -79,7 +85,7 @@ class Oracle(Player):
         for index, plans in enumerate(plans_by_index):
             for plan in plans:
                 self._accumulate(plan, divisor, self.sight.now, tokens[index] if tokens else 1)
-        self.forget_spare_gradients()
+        self.loop_ended()
         self.sight.more_to_come()
         self.sight.meet(self.with_gradient())
         return float(sum(range(len(plans_by_index))))
@@ -118,7 +124,16 @@ class Oracle(Player):
             return {"scale": 1.0, "weights": self.read_weights()}
         return {"scale": 2.0, "weights": self.step(which)["weights"]}
 
+    def forget_spare_gradients(self):
+        super().forget_spare_gradients()
+        self.spare_is_sure = True
+
+    def read_spare_gradients(self):
+        self._rounds(self.spare())
+        return super().read_spare_gradients()
+
     def zero_grad(self, which, set_to_none):
+        self.spare_is_sure &= which is not None or self.sight.is_aligned
         for each in range(len(self.groups)) if which is None else [which]:
             if set_to_none:
                 self.sight.clear_all(self.with_gradient(each))
@@ -165,6 +180,7 @@ class Oracle(Player):
         self.saved.pop(which, None)
         if self.weights[name].grad is not None:  # Each rank still has its own part of this gradient.
             self.sight.unseen(name)
+            self.sources[name] = {"plain"}
             self._rounds([name])
 
     def load(self, which):

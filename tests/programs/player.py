@@ -42,6 +42,7 @@ class Setup(NamedTuple):
     optimizers: tuple  # of (Recipe, layer names)
     spare: tuple = ()  # layers that no optimizer holds at first
     frozen: tuple = ()
+    knows_model: bool = False  # Every optimizer gets `model=`, so the spare layers' gradients are averaged too.
 
 
 class Player:
@@ -183,10 +184,21 @@ class Player:
         stepped = {name: state for name, state in states.items() if state and state.get("step", 1)}
         return stepped | {"lr": {number: group["lr"] for number, group in enumerate(saved["param_groups"])}}
 
+    def spare(self):
+        return sorted(self.weights.keys() - self.names())
+
     def forget_spare_gradients(self):
-        """No optimizer holds these, so a loop's divisor does not apply to them."""
-        for name in self.weights.keys() - self.names():
+        for name in self.spare():
             self.weights[name].grad = None
+
+    def read_spare_gradients(self):
+        gradients = {name: self.weights[name].grad for name in self.spare()}
+        return {name: gradient.to_dense() for name, gradient in gradients.items() if gradient is not None}
+
+    def loop_ended(self):
+        """Without `model=`, a loop's divisor does not apply to layers that no optimizer holds."""
+        if not self.setup.knows_model:
+            self.forget_spare_gradients()
 
     def joined_step(self, lap, backward, zero_first, clip):
         if zero_first:
@@ -213,13 +225,13 @@ class Rank(Player):
         self.rank = rank
         # Ranks start from different weights, except for those that no optimizer will copy right away.
         model = Model(self.layers_of(setup), rank, is_oracle=False)
-        for name in setup.spare:
+        for name in () if setup.knows_model else setup.spare:
             model.weights[name].data = model.values(name, 0)
         super().__init__(setup, model)
 
     def build(self, which):
         name, defaults = RECIPES[self.recipes[which].kind]
-        options = self.recipes[which].options
+        options = self.recipes[which].options | ({"model": self.model} if self.setup.knows_model else {})
         return getattr(zerorng.optim, name)(self.param_groups(which), **defaults, **options, timeout=TIMEOUT_S)
 
     def backward(self, plans_by_rank, no_sync=()):
@@ -240,7 +252,7 @@ class Rank(Player):
                 loop.record(index=index)
                 if tokens:
                     loop.add_weight(tokens[index])
-        self.forget_spare_gradients()
+        self.loop_ended()
         return loop.sums["index"]
 
     def join(self, laps_by_rank, zero_first, clip):
