@@ -2,9 +2,11 @@
 
 import functools
 import os
+import random
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -140,6 +142,21 @@ class GlobalShuffle(torch.utils.data.Sampler):
 
     def __iter__(self):
         return iter(torch.randperm(self.count).tolist())
+
+
+class SelfShuffling(torch.utils.data.IterableDataset):
+    """Every rank reads all of it, and a framework deals out what comes."""
+
+    def __iter__(self):
+        order = torch.randperm(48).tolist()
+        random.shuffle(order)
+        return iter(np.random.permutation(order).tolist())
+
+
+def split_and_draws():
+    """What a script that gave all ranks one seed takes to be equal on them."""
+    held_out = torch.utils.data.random_split(range(100), [80, 20])[1].indices
+    return held_out, torch.nn.Linear(3, 1).weight.tolist(), random.random(), np.random.rand()
 
 
 def assert_epochs_cover(records, count):

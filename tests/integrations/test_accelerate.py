@@ -1,9 +1,11 @@
 """zerorng's Accelerator against Accelerate's own, which uses DDP."""
 
 import itertools
+import operator
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -208,6 +210,82 @@ def shuffled(folder):
 
 def test_a_sampler_on_the_global_generator_still_covers_each_epoch(results):
     support.assert_epochs_cover(results["shuffled"], 48)
+
+
+def prepared(*others, seed=lambda: set_seed(0), **arguments):
+    """A function that takes one step, and the `others`, prepared."""
+    accelerator = fresh(**arguments)
+    seed()
+    model = Net(0.5)
+    model, optimizer, *others = accelerator.prepare(model, sgd(model), *others)
+
+    def step():
+        accelerator.backward(model(torch.ones(2 + accelerator.process_index, 5)).sum())
+        optimizer.step(), optimizer.zero_grad()
+
+    return step, *others
+
+
+HABITS = {
+    "one seed": ({}, [True] * 4),
+    "a seed for each rank": ({"seed": lambda: set_seed(0, device_specific=True)}, [False] * 4),
+    "NumPy's for each rank": ({"seed": lambda: (set_seed(0), np.random.seed(dist.get_rank()))}, [True] * 3 + [False]),
+    "torch's for each rank": (
+        {"seed": lambda: (set_seed(0), torch.manual_seed(dist.get_rank()))},
+        [False] * 2 + [True] * 2,
+    ),
+    "draws=None": ({"zerorng_options": {"draws": None}}, [False] * 4),
+    "init's draws": ({"seed": lambda: (zerorng.init(0, draws="different"), set_seed(0))}, [False] * 4),
+}
+
+
+@scenarios.on_two_ranks
+def habits(folder):
+    found = {}
+    for name, (way, _) in HABITS.items():
+        zerorng.rng.reset()
+        (step,) = prepared(**way)
+        found[name] = [support.split_and_draws()]
+        step()
+        found[name].append(support.split_and_draws())
+    return found
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_draws_after_prepare_are_equal_where_the_script_seeded_ranks_alike(results, name):
+    for first, second in zip(*(found[name] for found in results["habits"]), strict=True):
+        assert list(map(operator.eq, first, second)) == HABITS[name][1]
+
+
+@scenarios.on_two_ranks
+def loaders(folder):
+    def read(step, loader, count=None):
+        return [int(number) for batch in itertools.islice(loader, count) if not step() for number in batch]
+
+    undispatched = DataLoaderConfiguration(dispatch_batches=False)
+    step, loader = prepared(DataLoader(support.SelfShuffling(), batch_size=4), dataloader_config=undispatched)
+    found = {"self-shuffling": {"seen": read(step, loader) + read(step, loader)}}
+    step, loader = prepared(DataLoader(range(48), batch_size=4, sampler=support.GlobalShuffle(48)))
+    if dist.get_rank() == 0:
+        next(iter(loader))
+    found["cut short"] = [read(step, loader, count) for count in (1, 1, 5, 5)]
+    found["cut short"] += [read(lambda: None, loader, 5) for _ in range(2)]
+    return found | {"zerorng's": read(*prepared(zerorng.data.loader(range(64), 4, 4, stop_step=4)))}
+
+
+def test_a_data_set_that_shuffles_itself_covers_each_epoch(results):
+    support.assert_epochs_cover([found["self-shuffling"] for found in results["loaders"]], 48)
+
+
+def test_each_epoch_that_is_cut_short_has_a_new_order_that_the_ranks_share(results):
+    epochs = list(map(operator.add, *(found["cut short"] for found in results["loaders"])))
+    assert len({tuple(epoch[:4]) for epoch in epochs}) == 6
+    assert [len(set(epoch)) for epoch in epochs] == [8, 8, 40, 40, 40, 40]
+
+
+def test_a_loader_of_zerorngs_is_not_split_again(results):
+    first, second = (found["zerorng's"] for found in results["loaders"])
+    assert sorted(first + second) == list(range(64))
 
 
 @scenarios.on_two_ranks

@@ -100,10 +100,13 @@ def start(kind, build=sgd, *, module=Module, dropout=0.0, sampler=None, seed=3, 
     lightning.seed_everything(seed, verbose=False)
     defaults = {"accelerator": "cpu", "devices": 2, "max_epochs": 2, "logger": False, "enable_checkpointing": False}
     defaults |= {"enable_progress_bar": False, "enable_model_summary": False}
+    has_own_loader = settings.pop("has_own_loader", False)
     settings = {name: value() if callable(value) else value for name, value in settings.items()}
     trainer = lightning.Trainer(strategy=kind(**dict(strategy)) if kind else "auto", **defaults | settings)
     loader = DataLoader(regression_data(), batch_size=4, shuffle=sampler is None, sampler=sampler)
-    trainer.fit(model, loader, DataLoader(regression_data(8), batch_size=4), ckpt_path=resume)
+    trainer.fit(
+        model, None if has_own_loader else loader, DataLoader(regression_data(8), batch_size=4), ckpt_path=resume
+    )
     return trainer, model
 
 
@@ -216,6 +219,39 @@ def shuffled(folder):
 
 def test_a_sampler_on_the_global_generator_still_covers_each_epoch(results):
     support.assert_epochs_cover(results["shuffled"], 48)
+
+
+class Splitting(Module):
+    def train_dataloader(self):
+        self.record["drawn"] = support.split_and_draws()
+        return DataLoader(regression_data(8), batch_size=4)
+
+    def training_step(self, batch, index):
+        self.record.setdefault("noise", []).append(torch.rand(()).item())
+        return super().training_step(batch, index)
+
+
+@scenarios.on_two_ranks
+def split(folder):
+    way = {"module": Splitting, "has_own_loader": True}
+    runs = {"unbroken": train(Strategy, **way, **saving(folder / "split")), "afterwards": support.split_and_draws()}
+    runs["again"] = train(Strategy, **way, resume=folder / "split/0.ckpt")
+    apart = {"zerorng_options": {"draws": None}}
+    runs["apart"] = train(Strategy, **way, strategy=apart, **saving(folder / "apart"))
+    return runs | {"apart again": train(Strategy, **way, resume=folder / "apart/0.ckpt")}
+
+
+def test_a_split_in_train_dataloader_is_one_on_all_ranks_and_after_a_resume(results):
+    first, second = results["split"]
+    assert first["unbroken"]["drawn"] == second["unbroken"]["drawn"] == second["again"]["drawn"]
+    assert first["afterwards"] == second["afterwards"] != first["unbroken"]["drawn"]
+
+
+def test_draws_in_training_step_are_each_replicas_own_and_resume_as_they_were_saved(results):
+    assert len({noise for runs in results["split"] for noise in runs["unbroken"]["noise"]}) == 4
+    for runs in results["split"]:
+        assert runs["again"]["noise"] == runs["unbroken"]["noise"][1:]
+        assert runs["apart again"]["noise"] == runs["apart"]["noise"][1:] != runs["again"]["noise"]
 
 
 @scenarios.on_two_ranks

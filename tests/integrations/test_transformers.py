@@ -220,6 +220,17 @@ def test_model_init_repeats_a_run_and_options_reach_the_optimizer(results):
     assert 0 < first["last_step"].largest_chunk_bytes <= 256
 
 
+@scenarios.on_two_ranks
+def between(folder):
+    build(folder / "again", dropout=0.3, max_steps=2).train()
+    return support.split_and_draws()
+
+
+def test_splits_and_models_made_between_two_trainers_are_equal_on_all_ranks(results):
+    first, second = results["between"]
+    assert first == second
+
+
 class Regression(support.Net):
     def forward(self, inputs, labels):
         return {"loss": (self.head(self.norm(self.body(self.frozen(inputs)))) - labels).square().mean()}

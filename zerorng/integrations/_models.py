@@ -14,6 +14,7 @@ from zerorng.optim import _access
 from zerorng.optim._convert import shard
 
 _SHARED_OPTIONS = ("max_chunk_bytes", "transport", "timeout")
+_OF_THE_STREAMS = ("seed", "draws")
 
 
 class TrainedModels:
@@ -24,7 +25,7 @@ class TrainedModels:
     """
 
     def __init__(self, options: Mapping[str, Any], broadcast_buffers: bool) -> None:
-        self._options = {name: value for name, value in options.items() if name != "seed"}  # That has been used.
+        self._options = {name: value for name, value in options.items() if name not in _OF_THE_STREAMS}
         self._broadcast_buffers = broadcast_buffers
         self._models: dict[int, nn.Module] = {}
         self._stand_ins: dict[int, torch.optim.Optimizer] = {}

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from zerorng.optim._options import Options
+from zerorng.rng import _hooks as rng_hooks
 
-_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+_NAMES = (*(field.name for field in dataclasses.fields(Options)), "draws")
 
 
 def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of the keywords for `ShardedOptimizer`, which checks their values when it is built."""
+    """A copy of the keywords for `ShardedOptimizer`, which checks their values when it is built, and `draws`."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -26,4 +27,5 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
             f"zerorng_options has the unknown key {unknown[0]!r}. It takes {', '.join(_NAMES)}. "
             "Give hyperparameters to the optimizer, as without zerorng."
         )
+    rng_hooks.check_draws(given.get("draws"))
     return dict(given)

@@ -104,7 +104,13 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
-        """As in Accelerate. A sampler that shuffles with a global generator gives all ranks one order."""
+        """As in Accelerate. A sampler that shuffles with a global generator gives all ranks one order.
+
+        A loader of `zerorng.data` has this rank's batches only, so it is not split again.
+        """
+        if _accelerate_data.is_split_already(data_loader):
+            placed = kwargs.get("device_placement", next(iter(args), None))
+            data_loader = _accelerate_data.prepare_whole(data_loader, self, placed)
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)
         _accelerate_data.keep_order_common(loader, len(self._dataloaders))
         return loader
@@ -112,6 +118,7 @@ class Accelerator(accelerate.Accelerator):
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """As in Accelerate, but the next step's dropout is that of the unbroken run."""
         loader = super().skip_first_batches(dataloader, num_batches)
+        _accelerate_data.continue_epoch(dataloader)
         if num_batches:
             _accelerate_data.spare_default_generator(loader)
         return loader
@@ -150,7 +157,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _seed_once(self) -> None:
         if not self._is_seeded:
-            seed = start_streams(self._zerorng_options.get("seed"))
+            seed = start_streams(self._zerorng_options)
             if self.dataloader_config.data_seed is None:  # It would be torch.initial_seed(), which every step changes.
                 self.dataloader_config = dataclasses.replace(self.dataloader_config, data_seed=seed % 2**63)
             self._is_seeded = True

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import torch
 
 from zerorng import rng
 from zerorng.integrations._extras import importing
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
-from zerorng.integrations._seeding import in_common_order, start_streams, start_training
+from zerorng.integrations._seeding import follow_saved_draws, in_common_order, start_streams, start_training
 from zerorng.optim import _access
 from zerorng.optim._sharded import ShardedOptimizer
+from zerorng.rng import _generators
 
 with importing("lightning", "lightning"):
     from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
@@ -54,13 +57,14 @@ class Strategy(DDPStrategy):
                 )
         super().__init__(**{name: value for name, value in kwargs.items() if name in _OF_THE_JOB})
         self._trained = TrainedModels(self._zerorng_options, bool(broadcast_buffers))
+        self._states_to_load: Any = None
 
     def configure_ddp(self) -> None:
         """Leave the model unwrapped."""
         if self.model is None:
             raise RuntimeError("The strategy has no model yet. Pass it to Trainer(strategy=...), and call fit().")
         self._trained.add(self.model)
-        start_streams(self._zerorng_options.get("seed"))
+        start_streams(self._zerorng_options)
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Shard the module's optimizers in place, so that its schedulers go on working."""
@@ -74,11 +78,21 @@ class Strategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         """Have a sampler that Lightning deals out give all ranks one order."""
+        self._load_random_states()
         for owner in (dataloader, getattr(dataloader, "batch_sampler", None)):
             sampler = getattr(owner, "sampler", None)
             if type(sampler) is DistributedSamplerWrapper:
                 sampler.__class__ = _CommonOrderSampler
         return dataloader
+
+    def on_train_start(self) -> None:
+        """Load the random state, if no loader had to be made."""
+        self._load_random_states()
+        super().on_train_start()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """The whole of it is the model's forward pass, as under DDP, so its draws are each replica's own."""
+        return _ForwardPass()(super().training_step, *args, **kwargs)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Key the batch's draws on the clock alone. After a resume, validation and loaders have drawn differently."""
@@ -94,19 +108,35 @@ class Strategy(DDPStrategy):
         """Load the optimizers and the random state. A checkpoint of another strategy has only the first."""
         for optimizer in self._sharded_optimizers():
             _admit_assigned_groups(optimizer)
-        super().load_optimizer_state_dict(checkpoint)
-        if _RANDOM_STATES in checkpoint:
-            rng.load_states(checkpoint[_RANDOM_STATES])
+        # `train_dataloader()` is yet to come. A split in it must draw what it drew in the first run.
+        with _generators.preserved():
+            super().load_optimizer_state_dict(checkpoint)
+        self._states_to_load = checkpoint.get(_RANDOM_STATES)
 
     def teardown(self) -> None:
         """Hand the model back to plain torch, before Lightning moves it. The optimizers can still be saved."""
+        self._states_to_load = None
         self._trained.release(_ENDED)
         for optimizer in self._sharded_optimizers():
             _access.detach(optimizer, _ENDED)
         super().teardown()
 
+    def _load_random_states(self) -> None:
+        states, self._states_to_load = self._states_to_load, None
+        if states is not None:
+            if "draws" not in self._zerorng_options:
+                follow_saved_draws(states)
+            rng.load_states(states)
+
     def _sharded_optimizers(self) -> list[ShardedOptimizer]:
         return [optimizer for optimizer in self.optimizers if isinstance(optimizer, ShardedOptimizer)]
+
+
+class _ForwardPass(torch.nn.Module):
+    """A module that runs any function, which so counts as a forward pass."""
+
+    def forward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
 
 class _CommonOrderSampler(DistributedSamplerWrapper):
