@@ -61,7 +61,8 @@ def has_connected() -> bool:
 
 def is_current(endpoint: Endpoint) -> bool:
     """Whether an endpoint works, and does not belong to a process group that has since been destroyed."""
-    return not endpoint.failed and (len(endpoint.ranks) == 1 or (dist.is_initialized() and endpoint in _open.values()))
+    is_same_job = dist.is_initialized() and _job is not None and _job() is dist.group.WORLD
+    return not endpoint.failed and (len(endpoint.ranks) == 1 or (is_same_job and endpoint in _open.values()))
 
 
 def world_channel(timeout_s: float | None = None) -> Channel:
