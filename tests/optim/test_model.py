@@ -351,6 +351,35 @@ def test_caches_and_what_ddp_ignores_stay_each_ranks_own_and_a_joined_rank_is_no
     assert play(2, odd_buffers) == [[0, 0, 1, 2, 3], [0, 1, 2, 12, 3]]
 
 
+def late_buffer():
+    model = own_mlp()
+    optimizer = zerorng.shard(sgd(model.parameters()), model=model)
+    model.register_buffer("first_batch", torch.tensor(7 + rank()))
+    optimizer.step()
+    return model.first_batch.item()
+
+
+def test_a_buffer_that_is_registered_before_the_first_step_is_shared(play):
+    assert play(2, late_buffer) == [7, 7]
+
+
+def held_though_ignored():
+    model = own_mlp()
+    model._ddp_params_and_buffers_to_ignore = ["4.bias"]
+    told = pytest.warns(RuntimeWarning, match=r"told to ignore '4\.bias', but this optimizer holds it")
+    with contextlib.nullcontext() if rank() else told:
+        zerorng.shard(sgd(model.parameters()), model=model)
+
+
+def test_holding_what_ddp_would_ignore_is_told(play):
+    play(2, held_though_ignored)
+
+
+def test_one_replica_takes_a_model_with_offloaded_layers():
+    model = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 2, device="meta"), nn.LazyLinear(2)])
+    assert isinstance(zerorng.shard(sgd(model[0].parameters()), model=model), zerorng.ShardedOptimizer)
+
+
 def experts():
     model = own_mlp()
     alone = [dist.new_group([who]) for who in range(world())][rank()]

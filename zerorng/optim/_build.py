@@ -90,7 +90,8 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
     engine.register(parts.grads)
     parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, data.timeout_s)
     replica.add(known)
-    follow_plain_steps()
+    if data.size > 1:
+        follow_plain_steps()
     _start_randomness(options.seed, channels)
     engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
     return runtime
@@ -142,11 +143,13 @@ def _find_unnamed(tensors: list[torch.Tensor], model: Model, channels: Channels)
 
 def _admit_model(admission: Admission, model: Model, own: list[torch.Tensor]) -> None:
     """An earlier vote has settled which other optimizers the ranks still have."""
+    if admission.channels.data.size == 1:
+        return
     with admission.vote() as facts:
         facts |= _replica.describe(model, own)
     taken = set(map(id, own))
     ignored = [name for name, param in model.parameters(ignored=True).items() if id(param) in taken]
-    if ignored and admission.channels.data.size > 1:
+    if ignored:
         warn(
             f"DDP is told to ignore {ignored[0]!r}, but this optimizer holds it, so it is copied from the first "
             "replica and its gradient is averaged. To keep one on each rank, give it to a plain torch optimizer."

@@ -28,7 +28,7 @@ def averaging_for(optimizer: torch.optim.Optimizer) -> list[Parts]:
 
 
 def _active() -> list[Parts]:
-    return [runtime.parts() for runtime in list(runtimes) if runtime.lifecycle.status is Status.ACTIVE]
+    return [runtime.parts(Status.BROKEN) for runtime in list(runtimes) if runtime.lifecycle.status is Status.ACTIVE]
 
 
 @outside_compiler

@@ -27,6 +27,7 @@ class Replica:
         self._engine, self._grads, self._comms = engine, grads, grads.comms
         self.model = Model()
         self._has_buffers = False  # Equal on all ranks.
+        self._looks_left = 0  # for buffers: at once, and at the first step, since a forward pass may register some
 
     def add(self, model: Model) -> None:
         """Take on modules that `describe` has shown to be alike on all ranks, and copy the first one's. Collective."""
@@ -34,9 +35,10 @@ class Replica:
             return
         self.model = Model(self.model.members + model.members)
         params, loose = model.parameters(), self._grads.loose
-        copy_tensors([tensor for _, tensor in sorted(unheld(params).items())], self._comms, 0)
-        self._has_buffers = self._comms.data.reduce(self.model.may_have_buffers(), any, "looking for buffers")
-        self.share_buffers()
+        if self._comms.data.size > 1:
+            copy_tensors([tensor for _, tensor in sorted(unheld(params).items())], self._comms, 0)
+            self._looks_left = 2
+            self.share_buffers()
         # Another optimizer's parameters get a hook too, for the day it ends, and frozen ones for the day they thaw.
         new = {name: tensor for name, tensor in params.items() if self._may_be_loose(tensor)}
         never_compile(_before_accumulating)
@@ -52,7 +54,10 @@ class Replica:
 
         DDP does this before the next forward pass. At a step all ranks are sure to come, and no module needs a hook.
         """
-        if self._has_buffers and self._comms.data.size > 1:
+        if self._looks_left and not self._has_buffers:
+            self._looks_left -= 1
+            self._has_buffers = self._comms.data.reduce(self.model.may_have_buffers(), any, "looking for buffers")
+        if self._has_buffers:
             share_buffers(self.model.buffers(), self._comms, may_be_source=not has_joined)
 
     def catch_up_with(self, group_rank: int) -> None:
@@ -86,7 +91,9 @@ class Replica:
 
     def _may_be_loose(self, tensor: torch.Tensor) -> bool:
         """Whether it can have a gradient that these ranks share, and that this optimizer does not shard."""
-        if tensor.dtype not in TRAINABLE_DTYPES or tensor.is_inference() or self._grads.loose.holds(tensor):
+        if not _has_values(tensor) or tensor.dtype not in TRAINABLE_DTYPES or tensor.is_inference():
+            return False
+        if self._grads.loose.holds(tensor):
             return False
         holders = [grads for grads in _all_grads() if grads.holds(tensor)]
         return all(grads is not self._grads and grads.comms.data.ranks == self._comms.data.ranks for grads in holders)
@@ -96,7 +103,7 @@ def describe(model: Model, own: list[torch.Tensor]) -> dict[str, str]:
     """What must be equal on all replicas in the part of a model that `own`, an optimizer's parameters, leaves."""
     facts, taken = {}, set(map(id, own))
     for name, tensor in sorted(unheld(model.parameters()).items()):
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        if not _has_values(tensor):
             raise ValueError(f"The model's {name!r} has no values yet. Initialise the model, on its device, first.")
         if id(tensor) not in taken:
             facts[f"the model's {name!r}"] = (
@@ -114,6 +121,10 @@ def unheld(params: Named) -> Named:
 def is_averaged(tensor: torch.Tensor) -> bool:
     """Whether this parameter is in some optimizer's model."""
     return any(grads.loose.holds(tensor) for grads in _all_grads())
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
 def _all_grads() -> list[ShardedGrads]:
