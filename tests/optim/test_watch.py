@@ -117,13 +117,20 @@ def constant_buffer(options):
     train(model, zerorng.optim.SGD(model.parameters(), **options), steps=5)
 
 
+def running_centre(options):
+    model = square(0)
+    model.register_buffer("centre", torch.zeros(7))
+    model.register_forward_hook(lambda net, _, out: out - net.centre.lerp_(out.detach().mean(0), 0.1).clone())
+    train(model, zerorng.optim.SGD(model.parameters(), **options), steps=5)
+
+
 def plain_optimizer(options):
     model = square(0)
     train(model, zerorng.optim.SGD(model[2].parameters(), **options), torch.optim.SGD(model[:2].parameters()), steps=9)
 
 
 def plain_optimizer_on_another_module(options):
-    first, second = square(0), square(1)
+    first, second = square(0), square(0)
     optimizers = zerorng.optim.SGD(first.parameters(), **options), torch.optim.SGD(second.parameters())
     for step in range(5):
         second(first(batch(step, rank()))).sum().backward()
@@ -153,6 +160,7 @@ def heard(script, *args):
     [
         (frozen_weights, "frozen parameters that no zerorng optimizer holds: Sequential.0.weight."),
         (constant_buffer, "buffers that training does not change: Sequential.1.running_var."),
+        (running_centre, "buffers that training changes: Sequential.centre."),
         (plain_optimizer, "trainable parameters that no zerorng optimizer holds: Sequential.0.weight, "),
         (
             plain_optimizer_on_another_module,
@@ -165,6 +173,22 @@ def test_replicas_that_part_are_told_once_unless_that_is_meant(play, script, wor
     (message,), others = play(2, heard, script, {})
     assert words in message and "model=" in message and others == []
     assert play(2, heard, script, {"model": []}) == [[], []]
+
+
+def loaded_late(knows_model):
+    model = square(0)
+    held = model[1:] if knows_model else model
+    optimizer = zerorng.optim.SGD(held.parameters(), lr=0.0, model=model if knows_model else None)
+    if rank() == 0:
+        model.load_state_dict(square(5).state_dict())
+    train(model, optimizer)
+    assert digest(model.parameters()) == digest(square(5).parameters())
+
+
+@pytest.mark.parametrize("knows_model", [True, False])
+def test_weights_that_rank_0_loads_after_the_build_are_kept_and_told_of(play, knows_model):
+    (message,), others = play(2, heard, loaded_late, knows_model)
+    assert "Load weights before building the optimizer" in message and others == []
 
 
 def clipped():

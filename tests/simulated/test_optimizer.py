@@ -1,6 +1,7 @@
 """The optimizer on the simulated device: no races, and plain torch's results."""
 
 import contextlib
+import copy
 import gc
 
 import pytest
@@ -58,6 +59,24 @@ def test_bf16_with_masters():
     pair = Pair(model=mlp(torch.bfloat16), max_grad_norm=0.1)
     pair.train()
     pair.check(**HALF_PRECISION)
+
+
+@on_simulated(2)
+def test_a_model_with_buffers_whose_body_has_a_plain_optimizer():
+    zerorng.init(7, device=DEVICE)
+    plain = mlp()
+    model = copy.deepcopy(plain).to(DEVICE)
+    model.register_buffer("mark", torch.zeros(3, device=DEVICE))
+    optimizers = [zerorng.optim.SGD(model[4].parameters(), lr=0.1, model=model, max_chunk_bytes=4000)]
+    optimizers += [torch.optim.SGD(net.parameters(), lr=0.1, foreach=False) for net in (model[:4], plain)]
+    for step in range(3):
+        model.mark.add_(1 + rank())
+        loss_of(model, step, rank()).backward()
+        (sum(loss_of(plain, step, who) for who in range(2)) / 2).backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+    torch.testing.assert_close([param.detach().cpu() for param in model.parameters()], list(plain.parameters()))
+    assert model.mark.tolist() == [3] * 3
 
 
 @on_simulated(2)

@@ -27,7 +27,7 @@ def share_buffers(buffers: Named, comms: Comms, *, may_be_source: bool = True) -
 
 def copy_tensors(tensors: list[torch.Tensor], comms: Comms, source: int) -> None:
     """Broadcast through `.data`, so that a graph which has saved one of them can still run backward."""
-    with comms.data.abort_on_error(_WHAT):
+    with comms.data.abort_on_error("a copy of another replica's tensors"):
         Collectives(comms.data, comms.chunk_bytes).broadcast([_unexpanded(tensor) for tensor in tensors], source)
 
 

@@ -64,7 +64,7 @@ class Replica:
         """After a `join`, take what the rank that finished last has trained without the others. Collective."""
         if not self.model.members:
             return
-        loose = {name: tensor for name, tensor in self._grads.loose.tensors.items() if self.averages(tensor)}
+        loose = self.averaged()
         is_source = group_rank == self._comms.data.group_rank
         trained = [name for name, tensor in loose.items() if tensor.requires_grad] if is_source else None
         names = self._comms.data.first(trained, "the end of zerorng.join()") or []
@@ -79,6 +79,9 @@ class Replica:
             return False
         knowing = [grads for grads in everyone if grads.loose.holds(tensor)]
         return max(knowing, key=lambda grads: grads.comms.data.size, default=None) is self._grads
+
+    def averaged(self) -> Named:
+        return {name: tensor for name, tensor in self._grads.loose.tensors.items() if self.averages(tensor)}
 
     def expect_gradient(self, name: str) -> None:
         """Have the gradient that autograd is about to accumulate averaged at the end of its backward pass."""

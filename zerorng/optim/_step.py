@@ -9,6 +9,7 @@ from zerorng._protocol import edits
 from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.requests import Step
 from zerorng.optim import _drift, _heap
+from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._param_groups import check_group
 from zerorng.optim._runtime import Parts, Runtime
 from zerorng.optim._scale import HostScale, StepScale
@@ -69,6 +70,8 @@ def _check(runtime: Runtime, parts: Parts) -> None:
         raise RuntimeError(problem)
     if (every := runtime.config.options.check_every) and (runtime.history.steps + 1) % every == 0:
         _drift.require_no_drift(parts.grads.params, parts.comms)
+    if runtime.history.steps == 0:
+        mend_late_weights(parts)
     if parts.comms.data.size > 1 and rng_hooks.has_equal_masks():
         warn(
             "This step drew from the `init` stream, so all replicas had the same dropout masks. Call zerorng.init() "

@@ -30,7 +30,12 @@ _CONSTANT = (
     "Replicas differ in buffers that training does not change: {}. Nothing has copied the first replica's, as DDP "
     "would. Give the optimizer model=model, or load the same buffers on every rank."
 )
-_MESSAGES = (_TRAINED, _FROZEN, _CONSTANT)
+_CHANGING = (
+    "Replicas differ in buffers that training changes: {}. Each replica goes on with its own, where DDP would copy the "
+    "first replica's. Give the optimizer model=model."
+)
+_MESSAGES = (_TRAINED, _FROZEN, _CONSTANT, _CHANGING)
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 _CLIPPED = (
     "Ranks clipped by different factors, because each has its own gradient for parameters that no zerorng optimizer "
     "holds: {}. Give the optimizer model=model, which averages those too; or freeze them, or clip only the "
@@ -100,7 +105,7 @@ class Watch:
         params = self._parameters()
         goes_on = any(each.message == _TRAINED for each in params)
         if number in _SURE_STEPS:
-            watched = params + self._constant_buffers()
+            watched = params + self._buffers()
         else:
             watched = [each for each in params if each.message == _TRAINED]
         sums: dict[str, list[str]] = {}
@@ -129,11 +134,15 @@ class Watch:
             for key, (name, param) in named.items()
         ]
 
-    def _constant_buffers(self) -> list[_Watched]:
-        """Those that are as they were at the step before. Running statistics differ in any job, and do no harm."""
+    def _buffers(self) -> list[_Watched]:
+        """From the second step on. A norm's statistics are left out while they run, since training won't read them."""
         named = {id(buffer): (name, buffer) for model in self._found for name, buffer in model.buffers().items()}
         before, self._buffer_sums = self._buffer_sums, {key: sampled_checksum(pair[1]) for key, pair in named.items()}
-        return [_Watched(_CONSTANT, *named[key]) for key in named if before.get(key, "") == self._buffer_sums[key]]
+        watched = [
+            _Watched(_CONSTANT if before.get(key, "") == self._buffer_sums[key] else _CHANGING, *named[key])
+            for key in (named if before else ())
+        ]
+        return [each for each in watched if each.message == _CONSTANT or not each.name.endswith(_STATISTICS)]
 
     def _is_comparable(self, watched: _Watched) -> bool:
         """Ranks that this optimizer takes for replicas may hold different parts of a DTensor."""
