@@ -68,7 +68,7 @@ class Where:
         return 3
 
     def __getitem__(self, index):
-        return [psutil.Process().pid, lambda: None][index]
+        return [psutil.Process().pid][index]
 
 
 def test_errors_reach_the_thread_and_its_process_ends_with_it():
@@ -78,7 +78,6 @@ def test_errors_reach_the_thread_and_its_process_ends_with_it():
     with ThreadPoolExecutor(1) as thread:
         child = thread.submit(dataset.__getitem__, 0).result(60)
         assert isinstance(thread.submit(dataset.__getitem__, 2).exception(60), IndexError)
-        assert "picklable" in thread.submit(dataset.__getitem__, 1).exception(60).__notes__[0]
         assert thread.submit(dataset.__getitem__, 0).result(60) == child != dataset[0]
     assert not psutil.pid_exists(child)
 
@@ -92,13 +91,42 @@ def test_a_run_that_lives_in_one_thread_reads_in_place():
         assert thread.submit(run).result(60) == psutil.Process().pid
 
 
-def test_a_process_that_died_is_reported_and_replaced():
+@pytest.mark.parametrize(
+    ("sample", "collate_fn"),
+    [(lambda: None, list), (torch.ones(1, device="meta"), list), (torch.ones(1), lambda batch: [batch[0].to("meta")])],
+    ids=["unpicklable", "on a device", "collated onto a device"],
+)
+def test_what_a_process_cannot_return_is_read_in_the_thread_and_told_once(sample, collate_fn):
+    train_as()
+    before, loader = rng.identity(), data.loader([sample], 1, 1, stop_step=3, collate_fn=collate_fn)
+    with pytest.warns(RuntimeWarning, match="can't seed what this thread") as heard, ThreadPoolExecutor(1) as thread:
+        batches = thread.submit(list, loader).result(60)
+    assert [type(item) for (item,) in batches] == [type(sample)] * 3 and rng.identity() == before
+    assert [warning.category for warning in heard].count(RuntimeWarning) == 1
+
+
+def test_the_thread_takes_over_from_a_process_that_died():
     train_as()
     dataset = data.SeededDataset(Where())
     dataset.set_epoch(0)
     with ThreadPoolExecutor(1) as thread:
-        child = thread.submit(dataset.__getitem__, 0).result(60)
-        psutil.Process(child).kill()
-        with pytest.raises(RuntimeError, match="The process died"):
-            thread.submit(dataset.__getitem__, 0).result(60)
-        assert thread.submit(dataset.__getitem__, 0).result(60) != child
+        psutil.Process(thread.submit(dataset.__getitem__, 0).result(60)).kill()
+        with pytest.warns(RuntimeWarning, match="can't seed what this thread"):
+            assert thread.submit(dataset.__getitem__, 0).result(60) == psutil.Process().pid
+
+
+def test_a_view_travels_without_the_tensor_behind_it():
+    train_as()
+    table = torch.arange(8000.0).view(1000, 8)
+    loader = data.loader(torch.utils.data.TensorDataset(table), 2, 1, shuffle=False, collate_fn=list)
+    with ThreadPoolExecutor(1) as thread:
+        _, (row,) = thread.submit(next, iter(loader)).result(60)
+    assert torch.equal(row, table[1]) and row.untyped_storage().nbytes() == 32
+
+
+def test_a_lasting_thread_sees_what_changed_before_each_new_iterator():
+    train_as()
+    loader = data.loader(samples := [0], 1, 1)
+    with ThreadPoolExecutor(1) as thread:
+        for samples[0] in (1, 2):
+            assert thread.submit(next, iter(loader)).result(60).item() == samples[0]

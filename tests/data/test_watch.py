@@ -82,13 +82,15 @@ def test_an_iterator_that_was_started_before_the_load_is_told():
     batches = iter(data.loader(NUMBERS, 2, 4, num_workers=1))
     optimizer.load_state_dict(saved)
     with pytest.warns(RuntimeWarning, match="has no start_step"):
-        train(optimizer, batches, 4, 1)
+        train(optimizer, batches, 4, 2)
 
 
 def test_evaluation_and_new_data_after_a_resume_hear_nothing(restart):
     train(optimizer := start(), data.loader(NUMBERS, 2, 4), 4, 3)
     optimizer = restart(optimizer)
     assert len(list(data.loader(NUMBERS, 5, 1, stop_step=3))) == 3
+    batches = iter(data.loader(NUMBERS, 5, 2))
+    assert len([next(batches) for _ in zerorng.microbatches(2)]) == 2
     with torch.no_grad():
         batches = iter(data.loader(NUMBERS, 5, 1))
         assert len([next(batches) for _ in zerorng.microbatches(2)]) == 2
@@ -117,3 +119,12 @@ def test_the_step_size_is_saved(restart):
     assert len(train(optimizer, data.loader(NUMBERS, 4, 2, start_step=10), 2, 1)) == 8
     with pytest.warns(RuntimeWarning, match="repeats 40 samples"):
         train(optimizer, data.loader(NUMBERS, 2, 2, start_step=10), 2, 1)
+
+
+def test_a_fresh_optimizer_asks_distributed_checkpoints_for_no_record_of_samplers():
+    optimizer = start()
+    train(optimizer, batches := data.loader(NUMBERS, 2, 4), 4, 1)
+    assert "rng_data" in optimizer.state_dict()["param_groups"][0]
+    optimizer = start()
+    next(iter(batches))
+    assert "rng_data" not in optimizer.state_dict()["param_groups"][0]

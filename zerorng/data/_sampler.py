@@ -14,6 +14,7 @@ from zerorng._layout import Layout
 from zerorng.comm._launch import warn_if_unjoined
 from zerorng.data._course import Course
 from zerorng.data._shuffle import shuffled
+from zerorng.data._threads import pass_started
 from zerorng.data._watch import Watch
 from zerorng.rng._keys import as_seed, check_count, check_seed, derive
 from zerorng.rng._tracker import tracker
@@ -114,6 +115,7 @@ class MicrobatchSampler(Sampler[list[int]]):
         seed, own = self._run_seed(), self._own_microbatches()
         if not own:  # an endless search for none would hang
             return iter(())
+        pass_started()
         stop = self._stop_step
         steps = itertools.count(self._start_step) if stop is None else range(self._start_step, stop)
         batches = (self._indices(seed, step, microbatch) for step in steps for microbatch in own)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from zerorng.data._sampler import SampleIndex
-from zerorng.data._threads import call_with_own_generators
+from zerorng.data._threads import call_seeded, pass_started
 from zerorng.rng._keys import SEED_LIMIT, check_count, derive
 from zerorng.rng._streams import Coordinates, Interval
 from zerorng.rng._tracker import tracker
@@ -43,6 +43,7 @@ class SeededDataset(Dataset):
         if self._seed_and_epoch is None:
             self._seed_and_epoch = values
         self._seed_and_epoch.share_memory_().copy_(values)
+        pass_started()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -53,8 +54,11 @@ class SeededDataset(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         samples = _Samples()
         samples.indices = [self._with_epoch(index) for index in indices]
-        samples += call_with_own_generators(self, SeededDataset._read, samples.indices)
+        samples += call_seeded(self, self._read, self._read_unseeded, samples.indices)
         return samples
+
+    def _read_unseeded(self, indices: list[SampleIndex]) -> list[Any]:
+        return [self.dataset[int(index)] for index in indices]
 
     def _read(self, indices: list[SampleIndex]) -> list[Any]:
         samples = []
@@ -88,7 +92,7 @@ class SeededCollate:
     def __call__(self, samples: list[Any]) -> Any:
         if self._collate is default_collate:  # which draws nothing
             return default_collate(list(samples))
-        return call_with_own_generators(self, SeededCollate._seed_and_collate, samples)
+        return call_seeded(self, self._seed_and_collate, lambda batch: self._collate(list(batch)), samples)
 
     def _seed_and_collate(self, samples: _Samples) -> Any:
         indices = samples.indices

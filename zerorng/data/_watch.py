@@ -18,14 +18,14 @@ _COURSES_KEPT = 16
 class Watch:
     """A comparison of one pass over a sampler with the run: with its loops, and with the courses that came before.
 
-    A pass counts as training once it is read with gradients on, in a loop or after a step. Evaluation hears nothing.
+    A pass counts as training once a step has come between two of its reads. Reads under `no_grad` don't count.
     """
 
     def __init__(self, course: Course, microbatches: int, start_step: int | None) -> None:
         self._course, self._microbatches, self._start_step = course, microbatches, start_step
         self._earlier: list[Course] = []  # over the same data, before this pass or in the checkpoint
         self._run_and_loads: tuple[Run, int] | None = None
-        self._first_clock = 0
+        self._first_step = 0
         self._is_training = False
         self._unlike_loops: set[int] | None = set()  # their clocks; None once the count is settled
 
@@ -37,17 +37,16 @@ class Watch:
             self._meet(run)
         if not torch.is_grad_enabled():
             return
-        in_loop = run.before_loop is not None
-        if not self._is_training and (in_loop or run.clock != self._first_clock):
+        if not self._is_training and run.steps != self._first_step:
             self._is_training = True
             self._check_start_step(run)
             self._record(run)
         is_trainer = threading.get_ident() == run.thread
-        if in_loop or not is_trainer:
+        if run.before_loop is not None or not is_trainer:
             self._check_count(run, 1 if is_trainer else _LOOPS_TO_BE_SURE)
 
     def _meet(self, run: Run) -> None:
-        self._run_and_loads, self._first_clock = (run, run.data_loads), run.clock
+        self._run_and_loads, self._first_step = (run, run.data_loads), run.steps
         self._earlier = [course for course in decode(run.data_courses) if course.has_data_of(self._course)]
         if not self._is_training:
             self._check_position()

@@ -38,7 +38,7 @@ def gather(runtime: Runtime) -> dict[str, Any]:
     groups = numbered(runtime.param_groups)
     if (seed_and_clock := rng_hooks.seed_and_clock()) is not None:
         groups[0][SEED], groups[0][CLOCK] = seed_and_clock
-    if courses := rng_hooks.data_courses():
+    if (courses := rng_hooks.data_courses()) and distributed_checkpoint_options() is None:
         groups[0][DATA] = courses
     state = {}
     for index, values in sorted(states.items()):

@@ -232,7 +232,9 @@ def seed_and_clock() -> tuple[int, int] | None:
 
 def data_courses() -> str:
     """zerorng.data's record of its samplers, which an optimizer's state dict carries too. Empty if there were none."""
-    return "" if tracker.run is None else tracker.run.data_courses
+    run = tracker.run
+    # A fresh optimizer's state dict may be the list of keys that torch.distributed.checkpoint demands of a file.
+    return run.data_courses if run is not None and (run.steps or run.data_loads) else ""
 
 
 def load_data_courses(courses: str) -> None:

@@ -49,6 +49,7 @@ class Run:
     rekeyings: int = 0
     first_stream: str = ""  # the stream that the last re-keying started
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
+    steps: int = 0  # taken by this process, so not saved
     loop_count: int | None = None  # the micro-batches of the last loop to start
     thread: int = field(default_factory=threading.get_ident)  # the one that trains, and so owns the generators
     data_courses: str = ""  # zerorng.data's record of its samplers, which is saved with the run
@@ -112,6 +113,7 @@ class Run:
         self.clock, self.looped = self.clock + 1, False
 
     def finish_step(self) -> None:
+        self.steps += 1
         self._end_stepless()
         self.tick()
         self.history.clear()
