@@ -33,7 +33,7 @@ def mask(dropout=F.dropout):
 
 
 def inside():
-    return (*draw_all(), mask(), mask(zerorng.nn.dropout))
+    return (draw(), mask(), mask(zerorng.nn.dropout))
 
 
 def on_each(script, draws="same"):
@@ -72,7 +72,7 @@ def test_replicas_draw_alike_outside_a_forward_pass_and_apart_inside():
     assert len(set(within[0])) == len(within[0])
 
 
-@pytest.mark.parametrize("only", [draw, random.random, np.random.rand, lambda: forked("tensor")])
+@pytest.mark.parametrize("only", [draw, lambda: mask(zerorng.nn.dropout), lambda: forked("tensor")])
 def test_a_pass_that_draws_from_one_generator_gets_new_numbers_the_next_time(only):
     train_as(draws="same")
     assert len({Call(only)() for _ in range(3)}) == 3
@@ -121,10 +121,18 @@ def test_a_manual_seed_decides_the_masks_and_replicas_still_differ():
             found.append((*Call(inside)(), *Call(inside)()))
             assert draw() == tuple(torch.randint(2**62, (2,), generator=torch.Generator().manual_seed(seed)).tolist())
             _hooks.step_finished()
-        assert found[0] == found[2] and len({*found[0], *found[1]}) == 20
+        assert found[0] == found[2] and len({*found[0], *found[1]}) == 12
         return found[0]
 
     assert_apart(*on_each(script))
+
+
+@pytest.mark.parametrize(("set_seed", "number"), [(random.seed, random.random), (np.random.seed, np.random.rand)])
+def test_a_seed_repeats_a_transform_for_an_image_and_its_mask(set_seed, number):
+    train_as(draws="same")
+    transform = Call(lambda: (number(), draw()))
+    (image, _), (label, _) = [(set_seed(3), transform())[1] for _ in range(2)]
+    assert image == label
 
 
 def test_a_fork_or_a_switch_decides_for_the_modules_in_it():

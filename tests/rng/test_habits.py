@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, random_split
 
 import zerorng
 from tests.ranks import Pool
-from tests.rng.support import draw_all, heard
+from tests.rng.support import draw_all, heard, layout
 from zerorng import rng
+from zerorng.rng import _hooks
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,10 @@ def reseed():
     torch.manual_seed(8 + dist.get_rank())
 
 
+def lazy_shuffle():
+    return [(random.sample(range(9), 9), np.random.rand()) for _ in zerorng.microbatches(2)]
+
+
 def noise():
     return torch.randn(3, 4)
 
@@ -95,6 +100,8 @@ CASES = {
     "a sample now and then": (None, None, lambda s: (s.build(), noise(), s.train(), noise(), s.train())),
     "init after the optimizer": (None, "`init` stream", lambda s: (s.build(), zerorng.init(1), s.train(looping=False))),
     "that, then seed + rank": (None, None, lambda s: (s.build(), zerorng.init(1), reseed(), s.train(looping=False))),
+    "a seeded generator in a loop": (None, "left as seeded", lambda s: (s.build(), random.seed(0), lazy_shuffle())),
+    "one that no loop draws from": (None, None, lambda s: (s.build(), random.seed(0), s.train())),
     "unequal threads": (None, THREADS, lambda s: (torch.set_num_threads(1 + dist.get_rank()), s.build(), s.train())),
     "a resume with more threads": (None, THREADS, lambda s: (s.build(), s.train(), s.resume(2))),
     "a resume with as many": (None, None, lambda s: (s.build(), s.train(), s.resume(1))),
@@ -165,3 +172,34 @@ def test_python_and_numpy_are_a_microbatchs_own_and_go_on_after_the_loop():
     assert draw_all()[1:] == after_one[1:]
     with rng.replay(json.loads(three[2][0])):
         assert draw_all() == three[2][1]
+
+
+@pytest.mark.parametrize("drawn", [0, 3, 5000])
+def test_generators_that_the_program_seeded_stay_its_own_in_a_loop_and_after_a_load(drawn):
+    def run(act):
+        rng.seed_all(1, stream="dropout")
+        act()
+        np.random.rand(drawn), random.getrandbits(32 * drawn)
+        states = rng.gather_states()
+        found = lazy_shuffle()
+        rng.load_states(states)
+        assert lazy_shuffle() == found
+        return found
+
+    own, own_numpy = random.Random(0), np.random.RandomState(0)
+    own_numpy.rand(drawn), own.getrandbits(32 * drawn)
+    expected = [(own.sample(range(9), 9), own_numpy.rand()) for _ in range(2)]
+    assert run(lambda: (random.seed(0), np.random.seed(0))) == expected
+    assert run(lambda: None) == run(lambda: (random.random(), np.random.randn()))
+
+
+def test_generators_that_the_program_puts_back_at_a_resume_are_not_taken_for_seeded():
+    rng.seed_all(1, stream="dropout")
+    for _ in range(2):
+        draw_all(), lazy_shuffle(), rng.advance()
+    saved, python, numpy = _hooks.seed_and_clock(), random.getstate(), np.random.get_state()
+    expected = lazy_shuffle()
+    _hooks.start(2, layout())
+    _hooks.load_seed_and_clock(*saved, layout())
+    random.setstate(python), np.random.set_state(numpy)
+    assert lazy_shuffle() == expected

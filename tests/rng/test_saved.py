@@ -96,7 +96,14 @@ def damaged_copies(state):
             broken = parent = copy.deepcopy(state)
             for step in parents:
                 parent = parent[step]
-            if damage == "missing" and name not in ("accelerator", "has_gauss", "gauss", "masks", "threads"):
+            if damage == "missing" and name not in (
+                "accelerator",
+                "has_gauss",
+                "gauss",
+                "masks",
+                "threads",
+                "host_seeded",
+            ):
                 del parent[name]
             elif damage == "type" and name != "building":
                 parent[name] = [[]]

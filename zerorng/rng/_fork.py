@@ -125,7 +125,7 @@ def switch(name: str) -> str:
     outer, inner, key = tracker.next_entry(name)
     if (run := tracker.run) is not None and not in_backward():
         run.switch(name)
-        if run.is_common(inner.interval.microbatch) and run.set_aside is None:
+        if run.is_common(inner.interval.microbatch) and not run.open_passes:
             inner = inner._replace(passes=0)
             key = key if name == "init" else derive(common_key(inner.interval), "switch", inner.count(name))
     tracker.install(inner, key)

@@ -3,7 +3,8 @@
 Whether a module's call forks, and on which key, follows from the CPU generator's state alone. Activation checkpointing
 restores that state, so a recomputation decides as its forward pass did, inside the model or around it.
 
-The accelerator's generator is each replica's own throughout, and is not touched here.
+The accelerator's generator is each replica's own throughout, and is not touched here. Nor are Python's and NumPy's: a
+program may seed them to repeat a module's draws, and a prefetch thread may shuffle with them during a pass.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ def _is_training_thread() -> bool:
 
 
 class _ForwardPass:
-    """One outermost forward pass. Making it puts the host's generators on the replica's own key."""
+    """One outermost forward pass. Making it puts torch's CPU generator on the replica's own key."""
 
     def __init__(self, outer: TrackerState) -> None:
         self._run = run = tracker.seeded_run()
@@ -65,24 +66,20 @@ class _ForwardPass:
         self._latest, self._rekeyings = run.latest, run.rekeyings
         # The user's own seed has no key, so the generator's position stands for it.
         start = cpu_generator.digest(self._outer_cpu) if outer.masks is None else outer.masks.key
-        self._key = key = derive("forward", tracker.replica_key(outer, start), outer.passes)
+        key = derive("forward", tracker.replica_key(outer, start), outer.passes)
         self._inner = outer._replace(stream="dropout", passes=None, masks=MaskCounter(key))
         self._inner_cpu = cpu_generator.cpu_state(key, 0)
         tracker.install(self._inner, _generators.TorchState(self._inner_cpu, None))
-        self._outer_host, self._set_aside = _generators.get_host_state(), run.set_aside
-        run.keep_aside(run.set_aside or self._outer_host)  # for a step or a save inside this pass
-        _generators.key_python_and_numpy(key)
+        run.count_open_passes(1)
 
     def leave(self) -> None:
         run = self._run
+        run.count_open_passes(-1)
         if tracker.run is not run or run.rekeyings != self._rekeyings:  # a step, a loop or a load has keyed them anew
             return
         with unobserved():
             last, cpu = tracker.last_state(), torch.default_generator.get_state()
             has_drawn = last != self._inner or _position(cpu) != _position(self._inner_cpu)
-            has_drawn = has_drawn or _generators.have_drawn_from(self._key)
-            _generators.set_host_state(self._outer_host)
-            run.keep_aside(self._set_aside)
             if has_drawn:
                 self._count(last, cpu)
             else:  # It leaves no trace, so one rank may evaluate alone.

@@ -148,16 +148,6 @@ def key_python_and_numpy(key: str) -> None:
         np.random.set_state(kind(words).state)
 
 
-def have_drawn_from(key: str) -> bool:
-    """Whether Python's or NumPy's generator has moved since it was started on `key`. Asking moves both.
-
-    It is several times faster than comparing their states.
-    """
-    found = random.random(), np.random.random()
-    key_python_and_numpy(key)
-    return found != (random.random(), np.random.random())
-
-
 def numpy_generator_class() -> Any:
     """The bit generator behind `np.random`'s functions: MT19937, unless the user chose another."""
     return type(np.random.get_bit_generator())  # type: ignore[attr-defined]
@@ -184,6 +174,13 @@ def _with_lists(value: Any) -> Any:
 def set_host_state(state: HostState) -> None:
     random.setstate(state.python)
     np.random.set_state(state.numpy)
+
+
+def host_state_of(key: str) -> HostState:
+    """Where `key_python_and_numpy` starts them."""
+    with preserved():
+        key_python_and_numpy(key)
+        return get_host_state()
 
 
 @contextlib.contextmanager

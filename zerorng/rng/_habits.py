@@ -29,6 +29,11 @@ _BEFORE_LOOP = (
     "if the loop uses them, the result depends on the number of replicas. Draw inside the loop, or {cure}. If that is "
     'meant, call zerorng.init(draws="different").'
 )
+_SEEDED = (
+    "A micro-batch drew from Python's or NumPy's global generator, which the program seeded after the optimizer was "
+    "built. They are left as seeded, so the result may depend on the number of replicas. Give each micro-batch its own "
+    'numbers with zerorng.init(draws="same") or "different", and shuffle with a generator of your own.'
+)
 _THREADS = (
     "{}. Matrix products on the CPU round differently with other thread counts, so zerorng.microbatches() can't keep "
     "the same bits. Give every rank and every launch one OMP_NUM_THREADS, or call zerorng.init(deterministic=True)."
@@ -112,6 +117,12 @@ class Habits:
         if message is not None and self._drew_before_last_loop:
             self._tell("loop", message)
         self._drew_before_last_loop = message is not None
+
+    def leaving_loop(self) -> None:
+        run = tracker.seeded_run()
+        is_watched = run.is_host_seeded and run.before_loop is not None and "seeded" not in self._told
+        if is_watched and _layout.current().dp_size > 1 and _generators.get_host_state() != run.host_mark:
+            self._tell("seeded", _SEEDED)
 
     @staticmethod
     def _draws_since(torch_state: _generators.TorchState, host_state: _generators.HostState) -> str | None:

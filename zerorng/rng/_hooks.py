@@ -183,6 +183,7 @@ def microbatch_started(index: int, count: int | None = None) -> None:
         return
     if run.before_loop is None:
         habits.entering_loop()
+        tracker.look_for_host_seeding()
     given.before_rekeying()
     _give_loop_its_own_clock(run)
     tracker.note_positions()
@@ -195,6 +196,7 @@ def microbatch_started(index: int, count: int | None = None) -> None:
 def loop_finished() -> None:
     """Re-key, so that no later draw depends on which micro-batches this rank ran."""
     if (run := tracker.run) is not None:
+        habits.leaving_loop()
         given.before_rekeying()
         _give_loop_its_own_clock(run)
         tracker.note_positions()

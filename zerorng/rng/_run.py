@@ -55,10 +55,13 @@ class Run:
     data_courses: str = ""  # zerorng.data's record of its samplers, which is saved with the run
     data_loads: int = 0  # how often a checkpoint has replaced that record
     draws: Draws = None
+    open_passes: int = 0  # forward passes that have forked and not ended
     has_looped: bool = False
+    host_mark: HostState | str | None = None  # Python's and NumPy's states at the last loop's start, or their key since
+    is_host_seeded: bool = False  # the program has seeded one of them since zerorng did
     threads: int | None = None  # how many the last loop computed with on the CPU, in this process or the saved one
     stepless: list[range] = field(default_factory=list)  # the clocks from each optimizer's building to the next step
-    set_aside: HostState | None = None  # Python's and NumPy's states, while a micro-batch or a forward pass has its own
+    set_aside: HostState | None = None  # Python's and NumPy's states, while a micro-batch has its own
 
     def is_common(self, microbatch: int | None) -> bool:
         """Whether all replicas are to have the same generators on the host, outside forward passes."""
@@ -67,6 +70,12 @@ class Run:
 
     def declare(self, draws: Draws) -> None:
         self.draws = draws
+
+    def count_open_passes(self, change: int) -> None:
+        self.open_passes += change
+
+    def mark_host(self, mark: HostState | str | None, *, is_seeded: bool) -> None:
+        self.host_mark, self.is_host_seeded = mark, is_seeded
 
     def keep_aside(self, state: HostState | None) -> None:
         self.set_aside = state

@@ -80,6 +80,8 @@ def restore(state: Any) -> str | None:
         tracker.rekey(current)  # for an accelerator whose state is left out
         tracker.install(current, torch_state)
     _generators.set_host_state(parsed.host)
+    if (run := tracker.run) is not None:
+        run.mark_host(run.set_aside or parsed.host, is_seeded=run.is_host_seeded and run.draws is None)
     if parsed.run is not None and parsed.run.building and parsed.run.draws == "different":
         tracker.restart_generators()
     return problem
@@ -218,6 +220,7 @@ def _describe_run(run: Run) -> dict[str, Any]:
         "before_loop": before_loop,
         "building": int(run.building),
         "streams": describe_streams(),
+        **_present(host_seeded=1 if tracker.is_host_seeded() else None),
         **_present(draws=run.draws, threads=run.threads, set_aside=run.set_aside and _describe_host(run.set_aside)),
         "frame": {  # Format 1's name for the tracker's state.
             "clock": current.interval.clock,
@@ -266,6 +269,7 @@ def _parse_run(saved: Mapping[str, Any], streams: Mapping[str, Stream]) -> Run:
     run.declare(saved.get("draws"))
     if (threads := saved.get("threads")) is not None:
         run.note_threads(check_count("threads", threads, 1))
+    run.mark_host(None, is_seeded=bool(saved.get("host_seeded")))
     if (aside := saved.get("set_aside")) is not None:
         run.keep_aside(_generators.HostState(_parse_python(aside["python"]), _parse_numpy(aside["numpy"])))
     return run

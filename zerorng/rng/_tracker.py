@@ -12,6 +12,7 @@ from zerorng._compat import cpu_generator
 from zerorng._compat.autograd import in_backward
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive
+from zerorng.rng._lineage import follows
 from zerorng.rng._run import Draws, OpenStream, Run
 from zerorng.rng._streams import (
     BUILT_IN,
@@ -185,12 +186,31 @@ class Tracker:
         run = self.seeded_run()
         replica = run.coords.dp if per_replica and run.draws != "same" else None
         run.keep_aside(None)
-        _generators.key_python_and_numpy(derive("host", run.seed, run.clock, replica, run.latest.interval.salt))
+        key = derive("host", run.seed, run.clock, replica, run.latest.interval.salt)
+        run.mark_host(key, is_seeded=False)
+        _generators.key_python_and_numpy(key)
+
+    def is_host_seeded(self) -> bool:
+        """Whether the program has seeded Python's or NumPy's generator since zerorng did, with `draws` unset.
+
+        It may count on replicas drawing alike from them, in a micro-batch too, so they are then left to it.
+        """
+        run = self.seeded_run()
+        if run.is_host_seeded or run.draws is not None or (mark := run.host_mark) is None:
+            return run.is_host_seeded
+        now = run.set_aside or _generators.get_host_state()
+        first_key = derive("host", run.seed, 0, run.coords.dp, "")  # A resumed program may put back what it had saved.
+        starts = (_generators.host_state_of(start) if isinstance(start, str) else start for start in (mark, first_key))
+        return not any(follows(now, then) for then in starts)
+
+    def look_for_host_seeding(self) -> None:
+        if (run := self.seeded_run()).draws is None:
+            run.mark_host(_generators.get_host_state(), is_seeded=self.is_host_seeded())
 
     def _give_python_and_numpy_to(self, interval: Interval) -> None:
         """A micro-batch has numbers of its own. Outside one, they go on where they were."""
         run = self.seeded_run()
-        if interval.microbatch is not None:
+        if interval.microbatch is not None and not run.is_host_seeded:
             run.keep_aside(run.set_aside or _generators.get_host_state())
             _generators.key_python_and_numpy(derive("host in a loop", *interval[:3]))
         elif run.set_aside is not None:
