@@ -3,12 +3,13 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 SUITES ?= step
 PROGRAMS ?= 2000
+SCRIPTS ?= 1000
 TRANSPORTS := shared_memory sockets process_group
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
-.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) lint bench clean
+.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-scripts lint bench clean
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
@@ -23,6 +24,9 @@ sweep: $(addprefix sweep-,$(TRANSPORTS))
 
 $(addprefix sweep-,$(TRANSPORTS)): sweep-%: .venv/has-dev
 	ZERORNG_PROGRAMS=$(PROGRAMS) ZERORNG_PROGRAMS_TRANSPORT=$* $(BIN)/python -m pytest -s tests/programs/test_machine.py
+
+sweep-scripts: .venv/has-dev
+	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
