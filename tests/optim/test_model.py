@@ -72,7 +72,7 @@ def frozen_body():
         net[:4].requires_grad_(False)
     optimizers = zerorng.optim.SGD(model[4].parameters(), lr=0.1, momentum=0.5, model=model), sgd(plain[4].parameters())
     counts = []
-    for step in range(4):
+    for step in range(5):
         with mock.patch.object(Channel, "reduce", autospec=True, side_effect=Channel.reduce) as reduce:
             loss_of(model, step, rank()).backward()
             (sum(loss_of(plain, step, who) for who in range(world())) / world()).backward()
@@ -80,7 +80,7 @@ def frozen_body():
                 optimizer.step(), optimizer.zero_grad()
         counts.append(reduce.call_count)
     assert_matches(model, plain)
-    return counts[1:]
+    return counts[2:]
 
 
 def test_a_frozen_body_that_only_rank_0_loaded_is_copied_and_costs_no_round_trip(play):
@@ -135,6 +135,70 @@ def unequal_work():
 
 def test_ranks_may_make_unequal_passes_and_reach_different_parameters(play):
     play(3, unequal_work)
+
+
+def edited_early(edit):
+    pair = Pair()
+    told = pytest.warns(RuntimeWarning, match="cleared, clipped or unscaled differently")
+    with contextlib.nullcontext() if rank() else told:
+        pair.backward(), pair.backward([1])
+        if edit == "clip":
+            nn.utils.clip_grad_norm_(pair.model[:4].parameters(), 0.01)
+        elif edit == "unscale":
+            scaler = torch.amp.GradScaler("cpu")
+            scaler.scale(torch.ones(())), scaler.unscale_(pair.optimizers[2])
+        else:
+            pair.optimizers[2].zero_grad(), pair.backward()
+        pair.optimizers[2].step()
+
+
+@pytest.mark.parametrize("edit", ["clip", "unscale", "clear"])
+def test_an_edit_before_a_peers_last_pass_is_told(play, edit):
+    play(2, edited_early, edit)
+
+
+def cleared_in_a_loop():
+    pair = Pair()
+    with pytest.raises(zerorng.RankMismatchError, match="in the middle of the microbatches"):
+        for index in zerorng.microbatches(2):
+            loss_of(pair.model, index).backward()
+            pair.optimizers[2].zero_grad()
+
+
+def test_a_clear_inside_the_loop_is_refused(play):
+    play(2, cleared_in_a_loop)
+
+
+def sparse_in_loops():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(11, 3, sparse=True), nn.Linear(3, 1))
+    plain, optimizer = copy.deepcopy(model), zerorng.shard(sgd(model[1].parameters()), model=model)
+    for index in zerorng.microbatches(5):
+        model(torch.tensor([index, 9, 2 * index])).square().sum().backward()
+    (sum(plain(torch.tensor([index, 9, 2 * index])).square().sum() for index in range(5)) / 5).backward()
+    torch.testing.assert_close(model[0].weight.grad.coalesce(), plain[0].weight.grad.coalesce())
+    optimizer.close()
+    return digest([model[0].weight.grad.to_dense()])
+
+
+def test_a_sparse_gradient_from_a_loop_stays_sparse_with_the_same_bits(play):
+    assert len({bits for size in (1, 2) for bits in play(size, sparse_in_loops)}) == 1
+
+
+def changed_later():
+    model = own_mlp()
+    model[:4].requires_grad_(False)
+    optimizer = zerorng.shard(sgd(model[4].parameters()), model=model)
+    if rank() == 0:
+        sgd(model[:4].parameters()).step()  # Frozen parameters make no step collective.
+    model.prompt = nn.Parameter(torch.tensor(1.0 + rank()))
+    zerorng.shard(optimizer, model=model)
+    (model.prompt * rank()).backward()
+    return model.prompt.item(), model.prompt.grad.item()
+
+
+def test_a_parameter_that_the_model_gains_is_shared_once_the_model_is_given_again(play):
+    assert play(2, changed_later) == [(1.0, 0.5)] * 2
 
 
 def other_passes():

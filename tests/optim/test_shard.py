@@ -52,6 +52,13 @@ def test_a_scheduler_does_not_warn_that_step_was_replaced():
     assert optimizer.param_groups[0]["lr"] == 0.01 / 8
 
 
+def test_attributes_are_kept_and_a_replaced_step_is_told_of():
+    optimizer = torch.optim.SGD(twins()[0].parameters(), lr=0.01)
+    optimizer.note, optimizer.step = "mine", lambda step=optimizer.step: step()
+    with pytest.warns(RuntimeWarning, match="step had been replaced"):
+        assert zerorng.shard(optimizer).note == "mine"
+
+
 class Signed(torch.optim.Optimizer):
     """`flip` is kept outside `defaults`."""
 

@@ -138,6 +138,24 @@ def plain_optimizer_on_another_module(options):
             optimizer.step(), optimizer.zero_grad()
 
 
+def plain_optimizer_that_starts_late(options):
+    critic, generator = square(0), square(0)
+    optimizer, plain = zerorng.optim.SGD(critic.parameters(), **options), torch.optim.SGD(generator.parameters())
+    for _ in range(4):
+        train(critic, optimizer, steps=5)
+        train(generator, plain, steps=1)
+
+
+def module_that_model_leaves_out(options):
+    first, second = square(0), square(0)
+    optimizers = (
+        zerorng.optim.SGD(first.parameters(), **{"model": first} | options),
+        torch.optim.SGD(second.parameters()),
+    )
+    for _ in range(4):
+        train(first, optimizers[0], steps=1), train(second, optimizers[1], steps=1)
+
+
 def by_hand_now_and_then(options):
     model = square(0)
     optimizer = zerorng.optim.SGD(model[2].parameters(), **options)
@@ -166,6 +184,8 @@ def heard(script, *args):
             plain_optimizer_on_another_module,
             "trainable parameters that no zerorng optimizer holds: Sequential.0.weight",
         ),
+        (plain_optimizer_that_starts_late, "trainable parameters that no zerorng optimizer holds: Sequential.0."),
+        (module_that_model_leaves_out, "trainable parameters that no zerorng optimizer holds: Sequential.0."),
         (by_hand_now_and_then, "trainable parameters that no zerorng optimizer holds: Sequential.0.weight."),
     ],
 )
@@ -229,6 +249,18 @@ def statistics_that_differ():
     train(model, zerorng.optim.SGD(model.parameters()), steps=5)
 
 
+def heads_in_turn():
+    heads = nn.ModuleList(nn.BatchNorm1d(7) for _ in range(2))
+    optimizer = zerorng.optim.SGD(heads.parameters())
+    for head in heads:
+        train(head, optimizer, steps=1)
+
+
+def experts_beside_the_given_model():
+    model = square(0)
+    train(model, zerorng.optim.SGD(model[1:].parameters(), model=model[1:]), torch.optim.SGD(model[0].parameters()))
+
+
 def trained_inputs():
     model, inputs = square(0), nn.Parameter(batch(rank()))
     optimizers = zerorng.optim.SGD(model.parameters()), torch.optim.SGD([inputs])
@@ -257,7 +289,17 @@ def probe_on_one_rank():
 
 @pytest.mark.parametrize(
     "script",
-    [gan, teacher_and_average, experts, statistics_that_differ, trained_inputs, averaged_by_hand, probe_on_one_rank],
+    [
+        gan,
+        teacher_and_average,
+        heads_in_turn,
+        experts_beside_the_given_model,
+        experts,
+        statistics_that_differ,
+        trained_inputs,
+        averaged_by_hand,
+        probe_on_one_rank,
+    ],
 )
 def test_a_correct_script_hears_nothing(play, script):
     assert play(2, heard, script) == [[], []]

@@ -144,7 +144,7 @@ class Engine:
                     grads.add_pending(index, gradient)
                     grads.slots.watch(index, gradient)
         for grads in self.grads:
-            coordinator.report(coordinator.fault or grads.slots.lost_edit())
+            coordinator.report(coordinator.fault or grads.slots.lost_edit() or grads.loose.edit_in_loop(progress))
         self._pending_since = progress
 
     def flush(self, *, adopts: bool = True) -> None:

@@ -1,25 +1,38 @@
 """Gradients of a model's parameters that no sharded optimizer holds. They stay ordinary tensors, as under DDP."""
 
 import itertools
+import math
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._compat.tensors import is_dtensor, local_tensor, version_of
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import as_real, real_numel
+from zerorng._grads.placeholder import Placeholder
+from zerorng._messages import warn
 from zerorng._plan.chunks import sum_dtype
 from zerorng._protocol.requests import Progress
 from zerorng.comm._bounded import Collectives
 
 _WHAT = "the exchange of gradients that no optimizer shards"
+_MIDWAY = (
+    "The gradient of {!r} was cleared or edited in the middle of the microbatches() loop that makes it, which would "
+    "give another result on another number of replicas. Call zero_grad() before the loop, and clip after it."
+)
+_UNLIKE = (
+    "Ranks had cleared, clipped or unscaled differently a gradient that no zerorng optimizer holds when another "
+    "backward pass was added to it, so it now differs between replicas. That happens when ranks make unequal numbers "
+    "of passes. Give those parameters to a zerorng optimizer, or make the extra passes inside optimizer.no_sync()."
+)
 _Rows = list[int] | None  # The rows that a sparse gradient has; None for a dense one.
 
 
 class _Sum(NamedTuple):
-    """One gradient, added over the replicas: flat, real, and in FP32 or wider."""
+    """One gradient, added over the replicas: flat, real, and in FP32 or wider. A sparse one has only its rows."""
 
     values: torch.Tensor
     rows: _Rows
@@ -41,6 +54,9 @@ class LooseGrads:
         self._aside: dict[str, torch.Tensor | None] = {}
         self._loop_id = 0
         self._loop_sums: dict[str, _Sum] = {}
+        self._markers: dict[str, torch.Tensor] = {}  # Zeros in empty slots during a loop, by which a clear shows.
+        self._left: dict[str, tuple[int, int]] = {}  # Each gradient's id and version after the last exchange.
+        self._is_following = self._has_warned = False
 
     def extend(self, tensors: dict[str, torch.Tensor], hooks: list[RemovableHandle]) -> None:
         """Take on parameters, and the hooks that have been put on them."""
@@ -61,7 +77,16 @@ class LooseGrads:
     def discard(self) -> None:
         """Drop what has not been averaged yet."""
         self._take_pending()
-        self._loop_sums = {}
+        self._loop_sums, self._markers = {}, {}
+
+    def follow(self) -> None:
+        """Note that this rank has joined, so that it misses the edits before the next exchange."""
+        self._is_following = True
+
+    def edit_in_loop(self, progress: Progress) -> str | None:
+        """What to tell the user if a gradient that the running loop is summing has been cleared or edited."""
+        names = self._loop_sums if progress.in_loop and progress.loop_id == self._loop_id else ()
+        return next((_MIDWAY.format(name) for name in names if self._fate(name) != "kept"), None)
 
     def set_aside(self, name: str) -> None:
         """Make room for the gradient that autograd is about to accumulate."""
@@ -80,21 +105,28 @@ class LooseGrads:
         A rank that `has_cleared` its gradients is ahead of the senders, who will clear these too.
         """
         earlier = self._loop_sums if at.in_loop and at.loop_id == self._loop_id else {}
-        sums = self._add_up(self._take_pending() if is_sender else {}, earlier)
-        if at.in_loop:
-            self._loop_id, self._loop_sums = at.loop_id, earlier | dict(sums)
-            return
-        for name, total in sums:
-            if not has_cleared or self._aside.get(name, self.tensors[name].grad) is not None:
+        own = self._take_pending() if is_sender else {}
+        is_excused, self._is_following = has_cleared or self._is_following or at.in_loop, False
+        fates = None if is_excused else zlib.crc32(repr([self._fate(name) for name in sorted(self.tensors)]).encode())
+        for name, total in self._add_up(own, earlier, fates):
+            if at.in_loop:
+                earlier[name] = total
+                if self._settled(name) is None:
+                    self._markers[name] = self._settle(name, torch.zeros_like(self.tensors[name]))
+            elif not has_cleared or self._settled(name) is not None:
                 self._accumulate(name, total, self._comms.data.size)
+        if at.in_loop:
+            self._loop_id, self._loop_sums = at.loop_id, earlier
+        self._note_what_is_left()
 
     @torch.no_grad()
     def close_loop(self, loop_id: int, divisor: float) -> None:
         """Put a finished loop's gradients in `p.grad`."""
-        while self._loop_sums:
-            name, total = self._loop_sums.popitem()
-            if loop_id == self._loop_id:
-                self._accumulate(name, total, divisor)
+        if loop_id == self._loop_id:
+            while self._loop_sums:
+                self._accumulate(*self._loop_sums.popitem(), divisor)
+            self._note_what_is_left()
+        self._loop_sums, self._markers = {}, {}
 
     @torch.no_grad()
     def copy_from(self, group_rank: int, names: Iterable[str]) -> None:
@@ -102,8 +134,37 @@ class LooseGrads:
         own = {name: gradient for name in names if (gradient := self.tensors[name].grad) is not None}
         for name in own:
             self.tensors[name].grad = None
-        for name, total in self._add_up(own if group_rank == self._comms.data.group_rank else {}, {}):
+        for name, total in self._add_up(own if group_rank == self._comms.data.group_rank else {}, {}, None):
             self._accumulate(name, total, 1.0)
+        self._is_following = False
+        self._note_what_is_left()
+
+    def _settled(self, name: str) -> torch.Tensor | None:
+        """The averaged part of a gradient: `p.grad`, or what is set aside behind a pending one."""
+        gradient = self.tensors[name].grad
+        return None if gradient is None else self._aside.get(name, gradient)
+
+    def _settle(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        if name in self._aside and self.tensors[name].grad is not None:
+            self._aside[name] = gradient
+        else:
+            self._aside.pop(name, None)
+            self.tensors[name].grad = gradient
+        return gradient
+
+    def _note_what_is_left(self) -> None:
+        settled = {name: self._settled(name) for name in self.tensors}
+        self._left = {name: (id(each), version_of(each)) for name, each in settled.items() if each is not None}
+
+    def _totals(self) -> str:
+        settled = [self._settled(name) for name in sorted(self.tensors) if self._fate(name) == "kept"]
+        return repr([local_tensor(gradient).sum().item() for gradient in settled if gradient is not None])
+
+    def _fate(self, name: str) -> str:
+        """What the program has done to a gradient since the last exchange."""
+        if (gradient := self._settled(name)) is None or isinstance(gradient, Placeholder):
+            return "none"
+        return "kept" if self._left.get(name) == (id(gradient), version_of(gradient)) else "edited"
 
     def _take_pending(self) -> dict[str, torch.Tensor]:
         """The pending gradients. What was set aside goes back, unless the program has cleared the slot since."""
@@ -115,18 +176,26 @@ class LooseGrads:
                 pending[name], tensor.grad = tensor.grad, earlier
         return pending
 
-    def _add_up(self, own: dict[str, torch.Tensor], earlier: dict[str, _Sum]) -> Iterator[tuple[str, _Sum]]:
+    def _add_up(
+        self, own: dict[str, torch.Tensor], earlier: dict[str, _Sum], fates: int | None
+    ) -> Iterator[tuple[str, _Sum]]:
         """Each sum of `earlier` and then every rank's gradient, in rank order. It empties `own` as it goes."""
         data = self._comms.data
-        rows = data.reduce({name: _rows_of(gradient) for name, gradient in own.items()}, _merge_rows, _WHAT)
+        report = [{name: _rows_of(gradient) for name, gradient in own.items()}, fates]
+        rows, are_alike, is_any_ahead = data.reduce(report, _merge, _WHAT)
+        if are_alike and is_any_ahead:  # GradScaler's edit leaves no trace but the values.
+            are_alike = data.reduce(None if fates is None else self._totals(), _are_alike, _WHAT)
+        if not are_alike and not self._has_warned:
+            self._has_warned = True
+            warn(_UNLIKE, speaker=data.group_rank == 0)
+        rows |= {name: _union([rows[name], earlier[name].rows]) for name in rows.keys() & earlier.keys()}
         for names in self._batches(rows):
-            parts = [_flatten(self.tensors[name], own.pop(name, None)) for name in names]
+            parts = [_flatten(self.tensors[name], own.pop(name, None), rows[name]) for name in names]
             flat = torch.cat(parts)
             sums = dict(zip(names, flat.split([len(part) for part in parts]), strict=True))
-            for name in sums.keys() & earlier.keys():
-                rows[name] = _union([rows[name], earlier[name].rows])
-                if data.group_rank == 0:
-                    sums[name].add_(earlier[name].values)
+            for name in sums.keys() & earlier.keys() if data.group_rank == 0 else ():
+                param = self.tensors[name]
+                sums[name].add_(_flatten(param, _unflatten(param, earlier[name]), rows[name]))
             Collectives(data, self._comms.chunk_bytes).all_reduce(flat, "sum")
             yield from ((name, _Sum(values, rows[name])) for name, values in sums.items())
 
@@ -145,32 +214,45 @@ class LooseGrads:
 
     def _accumulate(self, name: str, total: _Sum, divisor: float) -> None:
         tensor = self.tensors[name]
-        with torch.inference_mode(False):
-            mean = torch.empty_like(tensor, requires_grad=False)
-        values = as_real(local_tensor(mean))
-        values.copy_(total.values.div_(divisor).view(values.shape))
-        if total.rows is not None:
-            rows = torch.tensor(total.rows, dtype=torch.int64, device=mean.device)
-            mean = torch.sparse_coo_tensor(rows[None], mean[rows], mean.shape, check_invariants=False)
-        if tensor.grad is None:
-            self._aside.pop(name, None)
-        if (earlier := self._aside.get(name, tensor.grad)) is not None:
+        values = _unflatten(tensor, _Sum(total.values.div_(divisor), total.rows))
+        with torch.inference_mode(False), torch.no_grad():
+            if values.is_sparse:
+                mean = values.to(tensor.dtype, copy=True)
+            else:
+                mean = torch.empty_like(tensor)
+                local_tensor(mean).copy_(values)
+        earlier = self._settled(name)
+        if earlier is not self._markers.pop(name, None) and earlier is not None:
             mean = mean + earlier if earlier.is_sparse else earlier.add_(mean)
-        if name in self._aside:
-            self._aside[name] = mean
-        else:
-            tensor.grad = mean
+        self._settle(name, mean)
 
 
-def _flatten(param: torch.Tensor, gradient: Any) -> torch.Tensor:
-    """A gradient in the form of a `_Sum`'s values. For none it is -0.0, which changes no sum."""
+def _flatten(param: torch.Tensor, gradient: Any, rows: _Rows) -> torch.Tensor:
+    """A gradient in the form of a `_Sum`'s values. Where there is none it has -0.0, which changes no sum."""
     dtype = sum_dtype(param.dtype.to_real())
+    if rows is not None:
+        block = torch.full((len(rows), math.prod(as_real(param).shape[1:])), -0.0, dtype=dtype, device=param.device)
+        if gradient is not None:
+            own = gradient.detach().coalesce()
+            places = torch.searchsorted(torch.tensor(rows, dtype=torch.int64, device=param.device), own.indices()[0])
+            block[places] = as_real(own.values()).reshape(len(places), block.shape[1]).to(dtype)
+        return block.view(-1)
     if gradient is None:
         return torch.full((real_numel(param),), -0.0, dtype=dtype, device=param.device)
     if is_dtensor(gradient):
         gradient = gradient.redistribute(placements=param.placements).to_local()  # type: ignore[attr-defined]
         gradient = gradient.wait() if hasattr(gradient, "wait") else gradient
     return as_real(gradient.detach().to_dense().resolve_conj()).reshape(-1).to(dtype)
+
+
+def _unflatten(param: torch.Tensor, total: _Sum) -> torch.Tensor:
+    """A sum in the shape of the parameter's local tensor."""
+    values = torch.view_as_complex(total.values.view(-1, 2)) if param.is_complex() else total.values
+    if total.rows is None:
+        return values.view(local_tensor(param).shape)
+    rows = torch.tensor([total.rows], dtype=torch.int64, device=param.device)
+    values = values.view(len(total.rows), *param.shape[1:])
+    return torch.sparse_coo_tensor(rows, values, param.shape, is_coalesced=True, check_invariants=False)
 
 
 def _rows_of(gradient: torch.Tensor) -> _Rows:
@@ -181,6 +263,14 @@ def _union(rows: list[_Rows]) -> _Rows:
     return None if None in rows else sorted({row for each in rows for row in each or ()})
 
 
-def _merge_rows(by_rank: list[dict[str, _Rows]]) -> dict[str, _Rows]:
+def _merge(reports: list[list[Any]]) -> list[Any]:
+    """Each gradient's rows over all ranks, whether ranks treated the earlier ones alike, and if any is ahead."""
+    by_rank = [own for own, _ in reports]
     names = sorted({name for own in by_rank for name in own})
-    return {name: _union([own[name] for own in by_rank if name in own]) for name in names}
+    rows = {name: _union([own[name] for own in by_rank if name in own]) for name in names}
+    is_any_ahead = any(not own and fates is not None for own, fates in reports)
+    return [rows, _are_alike([fates for _, fates in reports]), is_any_ahead]
+
+
+def _are_alike(values: list[Any]) -> bool:
+    return len(set(values) - {None}) < 2

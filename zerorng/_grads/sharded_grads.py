@@ -135,6 +135,7 @@ class ShardedGrads:
     def forget_edits(self) -> None:
         """Show the gradient as the other ranks have left it, on a rank that has joined."""
         self.log = []
+        self.loose.follow()
         self.slots.remove(range(len(self.params)))
         self.show_present()
 

@@ -38,6 +38,7 @@ class TrainedModels:
         """Shard this very optimizer, so that its schedulers go on working."""
         models = [model for model in self._models.values() if _steps(optimizer, model)]
         shard(optimizer, model=models, broadcast_buffers=self._broadcast_buffers, **self._options)
+        shard(optimizer, model=[])  # The framework would have shared nothing else, so nothing else is compared.
 
     def introduce(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         """Do for every model what these sharded optimizers don't do yet. Call it again when there are more."""

@@ -81,7 +81,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
     updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
-    gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model is None, channels)
+    gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model, channels)
     parts = Parts(engine, comms, hooks, hooks.grads, gather, torch_updater, updater, state_server(data), replica, watch)
     config = Config(kind.__name__, options, channels.topology, chunk_bytes, reason)
     runtime = Runtime(config, groups, ShardedState(updater.format, device, lifecycle), lifecycle, parts)
@@ -121,12 +121,15 @@ def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:
     if (model := Model.parse(given, broadcast_buffers)) is None:
         return
     parts = runtime.parts()
-    parts.watch.stop()
-    if (model := model.beyond(parts.replica.model)).members:
+    if not model.members:
+        parts.watch.stop()
+        return
+    model = model.beyond(parts.replica.model)
+    if model.members or parts.replica.has_new_parameters():
         admission = Admission(_SHARD, parts.engine, parts.comms)
         with admission.vote():
             _require_same_split(model, parts.comms)
-        _admit_model(admission, model, _tensors_of(runtime.param_groups))
+        _admit_model(admission, Model(parts.replica.model.members + model.members), _tensors_of(runtime.param_groups))
         parts.replica.add(model)
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from zerorng._compat.optimizers import is_hook_table
+from zerorng._messages import warn
 from zerorng.optim import _access
 from zerorng.optim._options import Options
 from zerorng.optim._param_groups import numbered
@@ -63,7 +64,15 @@ def shard(optimizer: Optimizer, **options: Any) -> ShardedOptimizer:
         state = {index: before["state"][param] for index, param in enumerate(params) if param in before["state"]}
         sharded.load_state_dict({"state": state, "param_groups": numbered(sharded.param_groups)})
     vars(sharded).update({name: hooks for name, hooks in before.items() if is_hook_table(name)})
+    vars(sharded).update(
+        {name: value for name, value in before.items() if name[0] != "_" and not hasattr(sharded, name)}
+    )
     if "step" in before:
+        if getattr(before["step"], "__wrapped__", None) is not kind.step:
+            warn(
+                "This optimizer's step had been replaced by a function other than a scheduler's, which is not called "
+                "any more. Wrap step after the optimizer is sharded, or use optimizer.register_step_pre_hook()."
+            )
         _let_schedulers_watch(sharded)
     return sharded
 

@@ -21,7 +21,7 @@ def follow_plain_steps() -> None:
 
 def averaging_for(optimizer: torch.optim.Optimizer) -> list[Parts]:
     """The sharded optimizers that average any of this one's gradients over several ranks, in one order on all."""
-    tensors = [param for group in optimizer.param_groups for param in group["params"]]
+    tensors = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
     shared = [parts for parts in _active() if parts.comms.data.size > 1 and parts.grads.loose.tensors]
     found = [parts for parts in shared if any(map(parts.replica.averages, filter(parts.grads.loose.holds, tensors)))]
     return sorted(found, key=lambda parts: (parts.comms.data.ranks, parts.grads.optimizer_id))

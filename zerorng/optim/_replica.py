@@ -31,10 +31,10 @@ class Replica:
 
     def add(self, model: Model) -> None:
         """Take on modules that `describe` has shown to be alike on all ranks, and copy the first one's. Collective."""
-        if not model.members:
-            return
         self.model = Model(self.model.members + model.members)
-        params, loose = model.parameters(), self._grads.loose
+        if not self.model.members:
+            return
+        params, loose = self.model.parameters(), self._grads.loose
         if self._comms.data.size > 1:
             copy_tensors([tensor for _, tensor in sorted(unheld(params).items())], self._comms, 0)
             self._looks_left = 2
@@ -48,6 +48,10 @@ class Replica:
             hooks.append(tensor.requires_grad_().register_hook(torch.utils.hooks.unserializable_hook(hook)))
             tensor.requires_grad_(trainable)
         loose.extend(new, hooks)
+
+    def has_new_parameters(self) -> bool:
+        """Whether its modules have gained any since they were added."""
+        return any(map(self._may_be_loose, self.model.parameters().values()))
 
     def share_buffers(self, *, has_joined: bool = False) -> None:
         """Copy the buffers of the first replica that is still training. Collective.

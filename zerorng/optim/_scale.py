@@ -38,16 +38,17 @@ class HostScale:
     """A step's scale as Python numbers. Making one is collective, and waits for the device.
 
     The norm counts each element once, and is exact up to its last square root, so any layout gives the same bits.
-    Replicated gradients that differ within a tensor group are reconciled on the way.
+    Replicated gradients that differ within a tensor group are reconciled on the way. `flag` rides along, to save a
+    round trip: `any_flag` says whether any replica's was set.
     """
 
-    def __init__(self, grads: ShardedGrads, hyperparameters: Any, max_norm: float | None) -> None:
+    def __init__(self, grads: ShardedGrads, hyperparameters: Any, max_norm: float | None, flag: bool = False) -> None:
         self._divisor = grads.shards.common_divisor()
-        shares = _measure(grads, hyperparameters)
+        shares, self.any_flag = _measure(grads, hyperparameters, flag)
         total = reduce(_ops.add_totals, [part for share in shares for part in (share.replicated, share.split)])
         if grads.comms.model is not None and not isinstance(total, float):  # A float is inf or NaN.
             if _tensor_parallel.reconcile(grads, shares):
-                shares = _measure(grads, hyperparameters)
+                shares, _ = _measure(grads, hyperparameters, flag)
             once = [share.replicated for share in shares[:: len(grads.comms.topology.tensor)]]
             total = reduce(_ops.add_totals, once + [share.split for share in shares])
         norm = _ops.sqrt_total(total) / self._divisor
@@ -66,14 +67,17 @@ class HostScale:
         return self._verdict
 
 
-def _measure(grads: ShardedGrads, hyperparameters: Any) -> list[Share]:
+def _measure(grads: ShardedGrads, hyperparameters: Any, flag: bool) -> tuple[list[Share], bool]:
     """The share of every rank that holds a part of the model, each summed over its replicas."""
     comms, squares = grads.comms, grads.shards.squares()
     await_device(comms.device, comms.data, NORM)
     generators, *facts = _tensor_parallel.fingerprints(grads, hyperparameters)
 
     def merge(rows: list[Any]) -> list[Any]:
-        return [*merge_powers([totals for totals, _ in rows], 2), _tensor_parallel.digest([own for _, own in rows])]
+        totals, digests, flags = map(list, zip(*rows, strict=True))
+        return [any(flags), *merge_powers(totals, 2), _tensor_parallel.digest(digests)]
 
-    share = [*comms.data.reduce([squares.totals(), generators], merge, NORM), *facts]
-    return [Share(*row) for row in ([share] if comms.model is None else comms.model.reduce(share, list, NORM))]
+    any_flag, *share = comms.data.reduce([squares.totals(), generators, flag], merge, NORM)
+    share += facts
+    rows = [share] if comms.model is None else comms.model.reduce(share, list, NORM)
+    return [Share(*row) for row in rows], any_flag

@@ -36,7 +36,7 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
     with profiled("zerorng.norm"):
-        scale = HostScale(parts.grads, hyperparameters, options.max_grad_norm)
+        scale = HostScale(parts.grads, hyperparameters, options.max_grad_norm, parts.watch.has_news)
     if not scale.is_known_to_skip():
         with profiled("zerorng.update_and_gather"), runtime.state.changing(parts.comms.data, Step.call):
             _update_and_gather(runtime, parts, scale)
@@ -45,7 +45,7 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
         heap.step_finished()
-    parts.watch.step(runtime.history.steps)
+    parts.watch.step(runtime.history.steps, scale.any_flag)
     runtime.history.announce_skip(options.nonfinite, speaker=parts.comms.topology.is_first)
 
 

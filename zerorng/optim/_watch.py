@@ -17,7 +17,8 @@ from zerorng.optim._replica import is_averaged, unheld
 
 _WHAT = "a comparison of the replicas' models"
 _SURE_STEPS = (1, 2)
-_LATER_STEPS = (4, 8, 16)  # Only while the model has trainable parameters that no sharded optimizer holds.
+_LATER_STEPS = (4, 8, 16)  # Only while there are trainable parameters that nothing seems to have trained yet.
+_LATECOMERS = 3  # How many plain optimizers that start after those get a comparison of their own.
 _TRAINED = (
     "Replicas differ in trainable parameters that no zerorng optimizer holds: {}. Nothing copies them or averages "
     "their gradients, as DDP would. Give the zerorng optimizer model=, with every module that DDP would wrap."
@@ -78,34 +79,50 @@ def find_models(tensors: Iterable[torch.Tensor]) -> list[Model]:
 class Watch:
     """A comparison of the replicas during an optimizer's first steps. It warns only of what does differ.
 
-    It covers the models that were `found` around the optimizer's parameters, and any that a plain optimizer steps.
+    It covers the models that were `found` around the optimizer's parameters, and any other that a plain optimizer
+    steps. What surrounds a `given` model was left out on purpose, and an empty one turns the watch off.
     """
 
-    def __init__(self, found: list[Model], is_wanted: bool, channels: Channels) -> None:
-        self._channels, self._found = channels, found
-        self._due = list(_SURE_STEPS + _LATER_STEPS) if is_wanted and channels.data.size > 1 else []
+    def __init__(self, found: list[Model], given: Model | None, channels: Channels) -> None:
+        self._channels, self._found, self._given = channels, found if given is None else [], given or Model()
+        is_wanted = channels.data.size > 1 and (given is None or bool(given.members))
+        self._due = list(_SURE_STEPS + _LATER_STEPS) if is_wanted else []
         self._stepped: dict[int, torch.Tensor] = {}
-        self._buffer_sums: dict[int, str | None] = {}
+        self._plain_steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+        self._latecomers_left = _LATECOMERS if is_wanted else 0
+        self._has_idled = False  # A plain optimizer has stepped with a learning rate of 0, which parts nothing.
+        self.has_news = False  # A plain optimizer has begun to train since the comparisons ended.
+        self._buffer_sums = {key: sampled_checksum(buffer) for key, (_, buffer) in self._named_buffers().items()}
 
     def stop(self) -> None:
         """End the comparisons. All ranks do so together."""
-        self._due, self._stepped, self._buffer_sums = [], {}, {}
+        self._due, self._stepped, self._latecomers_left, self.has_news = [], {}, 0, False
 
     def plain_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Note the parameters that a plain optimizer steps."""
-        if self._due:
-            stepped = (param for group in optimizer.param_groups for param in group["params"])
-            self._stepped |= {id(param): param for param in stepped if isinstance(param, nn.Parameter)}
+        count = self._plain_steps[optimizer] = self._plain_steps.get(optimizer, 0) + (3 if self._due else 1)
+        is_late = count == 2 and self._latecomers_left > 0  # Its first step may have had a learning rate of 0.
+        if self._due or is_late:
+            params = (param for group in optimizer.param_groups for param in group["params"])
+            stepped = {
+                id(param): param for param in params if isinstance(param, nn.Parameter) and not is_averaged(param)
+            }
+            self._stepped |= stepped
+            self._has_idled |= any(group.get("lr") == 0 for group in optimizer.param_groups)
+            if is_late and stepped:
+                self._latecomers_left, self.has_news = self._latecomers_left - 1, True
 
-    def step(self, number: int) -> None:
+    def step(self, number: int, any_has_news: bool) -> None:
         """Compare the replicas, if this step is due for it. Collective."""
-        if not self._due or number < self._due[0]:
+        if not any_has_news and (not self._due or number < self._due[0]):
             return
-        del self._due[0]
+        self._due, self.has_news = [due for due in self._due if due > number], False
         params = self._parameters()
-        goes_on = any(each.message == _TRAINED for each in params)
+        goes_on = self._has_idled or any(
+            each.message == _TRAINED and id(each.tensor) not in self._stepped for each in params
+        )
         if number in _SURE_STEPS:
-            watched = params + self._buffers()
+            watched = params + (self._buffers() if number == _SURE_STEPS[-1] else [])
         else:
             watched = [each for each in params if each.message == _TRAINED]
         sums: dict[str, list[str]] = {}
@@ -116,7 +133,7 @@ class Watch:
         for message in _MESSAGES:
             self._tell(message, [each for each in watched if each.message == message and each.label in differing])
         if not self._due or (number >= _SURE_STEPS[-1] and not goes_on):
-            self.stop()
+            self._due, self._stepped = [], {}
 
     def explain_unequal_scaling(self) -> str | None:
         """Why ranks have scaled the gradient by different factors, if the model shows why."""
@@ -127,20 +144,23 @@ class Watch:
     def _parameters(self) -> list[_Watched]:
         named = {id(p): (name, p) for model in self._found for name, p in unheld(model.parameters()).items()}
         elsewhere = unheld({str(key): param for key, param in self._stepped.items() if key not in named})
-        for model in find_models(elsewhere.values()):
+        given = self._given.names().keys()
+        for model in [each for each in find_models(elsewhere.values()) if given.isdisjoint(each.names())]:
             named |= {id(p): (name, p) for name, p in model.parameters().items() if str(id(p)) in elsewhere}
         return [
             _Watched(_TRAINED if param.requires_grad or key in self._stepped else _FROZEN, name, param)
             for key, (name, param) in named.items()
+            if not is_averaged(param)
         ]
 
+    def _named_buffers(self) -> dict[int, tuple[str, torch.Tensor]]:
+        return {id(buffer): (name, buffer) for model in self._found for name, buffer in model.buffers().items()}
+
     def _buffers(self) -> list[_Watched]:
-        """From the second step on. A norm's statistics are left out while they run, since training won't read them."""
-        named = {id(buffer): (name, buffer) for model in self._found for name, buffer in model.buffers().items()}
-        before, self._buffer_sums = self._buffer_sums, {key: sampled_checksum(pair[1]) for key, pair in named.items()}
+        """A norm's statistics are left out if they have run since the build, as training then won't read them."""
         watched = [
-            _Watched(_CONSTANT if before.get(key, "") == self._buffer_sums[key] else _CHANGING, *named[key])
-            for key in (named if before else ())
+            _Watched(_CONSTANT if self._buffer_sums.get(key, "") == sampled_checksum(pair[1]) else _CHANGING, *pair)
+            for key, pair in self._named_buffers().items()
         ]
         return [each for each in watched if each.message == _CONSTANT or not each.name.endswith(_STATISTICS)]
 
@@ -154,7 +174,8 @@ class Watch:
         _told.update({id(each.tensor): each.tensor for each in differing})
         if is_news:
             names = _listed([each.name for each in differing])
-            text = f"{message.format(names)} If they are meant to differ, pass model=[]."
+            cure = "also call zerorng.shard(optimizer, model=[])" if self._given.members else "pass model=[]"
+            text = f"{message.format(names)} If they are meant to differ, {cure}."
             warn(text, speaker=self._channels.topology.is_first)
 
 
