@@ -211,6 +211,22 @@ def test_weights_that_rank_0_loads_after_the_build_are_kept_and_told_of(play, kn
     assert "Load weights before building the optimizer" in message and others == []
 
 
+def second_phase(is_closed):
+    model = square(0)
+    optimizer = zerorng.optim.SGD(model[2].parameters(), model=model)
+    train(model, optimizer)
+    if is_closed:
+        optimizer.close()
+    optimizer = torch.optim.SGD(model.parameters())
+    train(model, optimizer)
+
+
+def test_a_plain_optimizer_that_follows_a_dropped_one_is_told_of(play):
+    (message,), others = play(2, heard, second_phase, False)
+    assert "has been dropped, so gradients are no longer averaged" in message and others == []
+    assert play(2, heard, second_phase, True) == [[], []]
+
+
 def clipped():
     model = square(0)
     optimizer = zerorng.optim.SGD(model[2].parameters())

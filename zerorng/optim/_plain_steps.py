@@ -1,6 +1,7 @@
 """Following the steps of plain torch optimizers, which may hold parameters whose gradients zerorng averages."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -8,10 +9,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from zerorng._compat.compiler import outside_compiler
 from zerorng._grads.lifecycle import Status
+from zerorng._messages import warn
 from zerorng._protocol.requests import Step
-from zerorng.optim._runtime import Parts, runtimes
+from zerorng.optim._replica import is_averaged, unheld
+from zerorng.optim._runtime import Parts, dropped_models, runtimes
 
 PLAIN = "a plain optimizer"  # The fact that marks such a step's request.
+_DROPPED = (
+    "A plain optimizer trains {!r}, but the zerorng optimizer that was given its model has been dropped, so gradients "
+    "are no longer averaged. Call zerorng.shard(optimizer, model=model) on this one too. If replicas are meant to "
+    "train apart from here on, close() the old optimizer first."
+)
+_seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 @functools.cache  # once a process
@@ -31,11 +40,24 @@ def _active() -> list[Parts]:
     return [runtime.parts(Status.BROKEN) for runtime in list(runtimes) if runtime.lifecycle.status is Status.ACTIVE]
 
 
+def _tell_of_dropped_model(optimizer: torch.optim.Optimizer) -> None:
+    stepped = {id(param) for group in optimizer.param_groups for param in group["params"] if param.requires_grad}
+    for model in list(dropped_models):
+        own = unheld({name: param for name, param in model.parameters().items() if id(param) in stepped})
+        if name := next((name for name, param in own.items() if not is_averaged(param)), None):
+            dropped_models.clear()
+            warn(_DROPPED.format(name))
+            return
+
+
 @outside_compiler
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """As in a sharded step, wait until every rank has finished its backward passes."""
     if hasattr(optimizer, "_runtime"):
         return
+    if dropped_models and optimizer not in _seen:
+        _seen.add(optimizer)
+        _tell_of_dropped_model(optimizer)
     for parts in _active():
         parts.watch.plain_step(optimizer)
     for parts in averaging_for(optimizer):

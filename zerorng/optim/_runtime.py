@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from zerorng._protocol.requests import Barrier
 from zerorng.comm._state_server import StateServer, is_serving
 from zerorng.optim import _param_groups
 from zerorng.optim._gather import ParamGather
+from zerorng.optim._model import Model
 from zerorng.optim._options import Options
 from zerorng.optim._param_groups import Group
 from zerorng.optim._replica import Replica
@@ -30,6 +32,7 @@ from zerorng.optim._watch import Watch
 _CLOSE = "optimizer.close()"
 _CLOSED = "This optimizer has been closed. Build a new one."
 runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
+dropped_models: deque[Model] = deque(maxlen=8)  # Those of optimizers that were garbage-collected while they trained.
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class Runtime:
 
     def finalize(self) -> None:
         """For the garbage collector, so it waits for nothing. The state stays until the peers have let go too."""
+        if self._parts is not None and self.lifecycle.status is Status.ACTIVE and self._parts.comms.data.size > 1:
+            dropped_models.extend([model] if (model := self._parts.replica.model).members else [])
         self.detach(_CLOSED)
         if self._parts is not None:
             self._parts.server.release(self._parts.grads.optimizer_id)
