@@ -36,6 +36,7 @@ class GradSlots:
         self._made: list[Placeholder | None] = []
         self._adopted: dict[int, tuple[torch.Tensor, int]] = {}
         self.installed: list[Placeholder | None] = []
+        self._is_released = False  # The garbage collector may do that in the middle of a scan.
 
     def extend(self, new: ParamTable) -> None:
         self._params += new
@@ -117,6 +118,7 @@ class GradSlots:
 
     def release(self) -> None:
         """Leave the parameters as plain torch expects them."""
+        self._is_released = True
         self.remove(range(len(self.installed)))
         for tensor in self._tensors:
             is_half = tensor.dtype == torch.float16 and tensor.is_leaf
@@ -124,7 +126,7 @@ class GradSlots:
                 tensor.grad_dtype = tensor.dtype
 
     def _restore(self, index: int, grad: Placeholder) -> None:
-        if grad is self.installed[index]:
+        if grad is self.installed[index] or self._is_released:
             return
         self._tensors[index].grad = self.installed[index]
         if grad.base is not self.installed[index]:
