@@ -78,7 +78,9 @@ class Strategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         """Have a sampler that Lightning deals out give all ranks one order."""
-        self._load_random_states()
+        module = self.lightning_module
+        if module is not None and not module.trainer.sanity_checking:  # Lightning undoes that check's draws.
+            self._load_random_states()
         for owner in (dataloader, getattr(dataloader, "batch_sampler", None)):
             sampler = getattr(owner, "sampler", None)
             if type(sampler) is DistributedSamplerWrapper:
