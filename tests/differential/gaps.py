@@ -44,6 +44,10 @@ def _logs_gradients_that_nobody_averages(script):
     return is_loose and script.alone.startswith("logs") and not script.gives_model
 
 
+def _leaves_the_body_to_torch(script):
+    return script.holds == "head, body" and not script.ports_both and not script.gives_model
+
+
 GAPS = [
     Gap(
         "without draws, a shuffle by hand after the optimizer differs between ranks",
@@ -80,6 +84,12 @@ GAPS = [
         _logs_gradients_that_nobody_averages,
         Script(holds="head", alone="logs norm"),
         "silent: logged norm",
+    ),
+    Gap(
+        "without model, a run can end before it is told that a plain optimizer trains thawed weights apart",
+        lambda script: script.frozen == "body, at first" and _leaves_the_body_to_torch(script),
+        Script(frozen="body, at first", holds="head, body", ports_both=False),
+        "silent: replicas",
     ),
     Gap(
         "a new optimizer skips an unused parameter whose gradient the old one had set to zeros",
