@@ -67,10 +67,10 @@ def measure(transport):
             params, max_chunk_bytes=CHUNK_BYTES, transport=transport, **options
         )
         train(optimizer, params)
-        parts, last = optimizer._runtime.parts(), optimizer.last_step
+        parts, last = optimizer._zerorng.parts(), optimizer.last_step
         held = [
             sum(t.nbytes for t in table.tensors if t is not None)
-            for table in (parts.grads.shards.table, optimizer._runtime.state.masters)
+            for table in (parts.grads.shards.table, optimizer._zerorng.state.masters)
         ]
         measured[name] = [
             sum(param.nbytes for param in params),

@@ -21,7 +21,7 @@ each_transport = pytest.mark.parametrize("transport", ["shared_memory", "sockets
 def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
     twins = Twins(name="AdamW", options={"transport": transport, "timeout": 30, "max_chunk_bytes": 600}, lr=0.001)
     twins.train(1)
-    parts = twins.optimizer._runtime.parts()
+    parts = twins.optimizer._zerorng.parts()
     parts.comms.data.timeout_s = timeout  # Starting up may take longer than that.
 
     def fail(*_):

@@ -94,7 +94,7 @@ def test_without_native_kernels_the_process_group_carries_the_chunks():
 def test_a_caller_without_the_jobs_token_gets_nothing():
     twins = Twins(name="AdamW", lr=0.001)
     twins.train(1)
-    address = twins.optimizer._runtime.parts().server._listener.getsockname()
+    address = twins.optimizer._zerorng.parts().server._listener.getsockname()
     assert address[0] == "127.0.0.1"
     for greeting in (wire.encode(["guess", ["1", 2, 1000, 1.0]]), b"GET / HTTP/1.0\r\n\r\n"[:8], wire.encode(7)):
         with socket.create_connection(tuple(address), 10) as caller:

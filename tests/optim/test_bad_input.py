@@ -1,6 +1,7 @@
 """Bad input raises on every rank, with the value and the cure, before any weight changes."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -98,3 +99,12 @@ def test_a_learning_rate_that_goes_wrong_in_mid_run_loses_nothing():
 def test_parameters_that_cant_be_trained(params, message):
     with pytest.raises(ValueError, match=message):
         zerorng.optim.AdamW(params())
+
+
+def test_a_build_that_is_interrupted_at_its_end_leaves_the_parameters_to_torch():
+    weight = torch.ones(3, requires_grad=True)
+    with mock.patch("zerorng.optim._build._start_randomness", side_effect=KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt) as caught:  # Its traceback keeps the half-built optimizer alive.
+            zerorng.optim.SGD([weight])
+        weight.sum().backward()
+    assert caught.type is KeyboardInterrupt and weight.grad.tolist() == [1.0] * 3

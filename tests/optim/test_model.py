@@ -165,6 +165,20 @@ def cleared_in_a_loop():
             pair.optimizers[2].zero_grad()
 
 
+def zero_after_no_sync():
+    pair = Pair()
+    pair.backward()
+    with pair.head.no_sync():
+        pair.backward()
+    pair.optimizers[2].zero_grad(set_to_none=False)
+    with pytest.raises(zerorng.RankMismatchError, match=r"edited in place after a backward pass inside no_sync"):
+        pair.backward()
+
+
+def test_an_edit_that_would_miss_what_is_averaged_already_is_refused(play):
+    play(2, zero_after_no_sync)
+
+
 def test_a_clear_inside_the_loop_is_refused(play):
     play(2, cleared_in_a_loop)
 
@@ -339,7 +353,7 @@ def compiled():
     for _ in range(2):
         pair.backward(loss=lambda net, *labels: loss_of(wrappers[0] if net is pair.model else net, *labels))
         pair.step()
-    return [param.name for param in pair.head._runtime.state.params]
+    return [param.name for param in pair.head._zerorng.state.params]
 
 
 def test_a_compiled_model(play):

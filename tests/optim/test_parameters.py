@@ -141,7 +141,7 @@ def test_lora_sends_and_keeps_nothing_for_the_frozen_base():
         2, lambda m, who, scale: ((m[0](batch(who)) + m[2](m[1](batch(who)))).square().mean() * scale).backward()
     )
     assert twins.optimizer.last_step.gradient_bytes_sent < 4 * 1014
-    assert twins.optimizer._runtime.parts().grads.shards.table.tensors[:2] == [None, None]
+    assert twins.optimizer._zerorng.parts().grads.shards.table.tensors[:2] == [None, None]
 
 
 @on_ranks(3)

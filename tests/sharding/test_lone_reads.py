@@ -154,7 +154,7 @@ def test_a_long_wait_is_reported_once_with_each_ranks_line_and_goes_on():
 @on_ranks(2)
 def test_a_backward_pass_on_one_rank_beside_a_barrier_is_told_what_to_change():
     twins, records = Twins(), []
-    twins.optimizer._runtime.parts().comms.data.timeout_s = 3
+    twins.optimizer._zerorng.parts().comms.data.timeout_s = 3
     logging.getLogger("zerorng").addFilter(records.append)
     if rank() == 0:
         with mock.patch.object(endpoint, "PATIENCE_S", 0.5), pytest.raises(zerorng.PeerTimeoutError) as caught:

@@ -51,7 +51,7 @@ def test_a_dropped_optimizer_frees_its_memory_and_its_hooks():
     optimizer = zerorng.optim.AdamW(model.parameters())
     loss_of(model, 0).backward()
     optimizer.step()
-    held = [optimizer.state[model[0].weight]["exp_avg"], optimizer._runtime.parts().grads.shards.table[0]]
+    held = [optimizer.state[model[0].weight]["exp_avg"], optimizer._zerorng.parts().grads.shards.table[0]]
     held = list(map(weakref.ref, held))
     del optimizer
     assert model[0].weight.grad is None

@@ -104,7 +104,7 @@ def test_no_sync_adds_in_place_only_to_a_gradient_that_nothing_else_can_reach():
             for scale in (1.0, 2.0, 4.0):
                 (scale * Scale.apply(fresh, shared)).backward()
                 direct.backward(given)
-        assert step == 2 or optimizer._runtime.parts().grads.pending[0].tensor.data_ptr() == makes[0]
+        assert step == 2 or optimizer._zerorng.parts().grads.pending[0].tensor.data_ptr() == makes[0]
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
         assert [param.unique().tolist() for param in params] == [[-7.0 * step], [-7.0 * step], [-9.0 * step]]

@@ -144,7 +144,7 @@ class Engine:
                     grads.add_pending(index, gradient)
                     grads.slots.watch(index, gradient)
         for grads in self.grads:
-            coordinator.report(coordinator.fault or grads.slots.lost_edit() or grads.loose.edit_in_loop(progress))
+            coordinator.report(coordinator.fault or grads.slots.lost_edit() or grads.loose.lost_edit(progress))
         self._pending_since = progress
 
     def flush(self, *, adopts: bool = True) -> None:
@@ -249,6 +249,8 @@ class Engine:
         with self._lock:
             self._backward_ids.clear()
             self._finish_reduction()
+            for grads in self.grads:
+                grads.loose.pass_ended()
 
     def _finish_reduction(self) -> None:
         current, self._reduction = self._reduction, None

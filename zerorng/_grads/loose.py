@@ -28,6 +28,10 @@ _UNLIKE = (
     "backward pass was added to it, so it now differs between replicas. That happens when ranks make unequal numbers "
     "of passes. Give those parameters to a zerorng optimizer, or make the extra passes inside optimizer.no_sync()."
 )
+_COVERED = (
+    "The gradient of {!r} was edited in place after a backward pass inside no_sync(), which misses what earlier passes "
+    "had averaged. Clear it with zero_grad(set_to_none=True), or edit it after a backward pass outside no_sync()."
+)
 _Rows = list[int] | None  # The rows that a sparse gradient has; None for a dense one.
 
 
@@ -56,6 +60,7 @@ class LooseGrads:
         self._loop_sums: dict[str, _Sum] = {}
         self._markers: dict[str, torch.Tensor] = {}  # Zeros in empty slots during a loop, by which a clear shows.
         self._left: dict[str, tuple[int, int]] = {}  # Each gradient's id and version after the last exchange.
+        self._covering: dict[str, tuple[int, int]] = {}  # The same of pending ones that hide an averaged one.
         self._is_following = self._has_warned = False
 
     def extend(self, tensors: dict[str, torch.Tensor], hooks: list[RemovableHandle]) -> None:
@@ -77,20 +82,31 @@ class LooseGrads:
     def discard(self) -> None:
         """Drop what has not been averaged yet."""
         self._take_pending()
-        self._loop_sums, self._markers = {}, {}
+        self._loop_sums, self._markers, self._covering = {}, {}, {}
 
     def follow(self) -> None:
         """Note that this rank has joined, so that it misses the edits before the next exchange."""
         self._is_following = True
 
-    def edit_in_loop(self, progress: Progress) -> str | None:
-        """What to tell the user if a gradient that the running loop is summing has been cleared or edited."""
+    def pass_ended(self) -> None:
+        """Note the gradients that a backward pass has left pending in front of averaged ones, as under no_sync()."""
+        covering = {name: self.tensors[name].grad for name, earlier in self._aside.items() if earlier is not None}
+        self._covering = {name: (id(grad), version_of(grad)) for name, grad in covering.items() if grad is not None}
+
+    def lost_edit(self, progress: Progress) -> str | None:
+        """What to tell the user if an edit of `p.grad` has missed the part that is set aside, or that a loop sums."""
+        for name, (identity, version) in self._covering.items():
+            gradient, earlier = self.tensors[name].grad, self._aside.get(name)
+            is_edited = gradient is not None and id(gradient) == identity and version_of(gradient) != version
+            if is_edited and earlier is not None and local_tensor(earlier).any():
+                return _COVERED.format(name)
         names = self._loop_sums if progress.in_loop and progress.loop_id == self._loop_id else ()
         return next((_MIDWAY.format(name) for name in names if self._fate(name) != "kept"), None)
 
     def set_aside(self, name: str) -> None:
         """Make room for the gradient that autograd is about to accumulate."""
         tensor = self.tensors[name]
+        self._covering.pop(name, None)
         if name not in self._aside or tensor.grad is None:
             self._aside[name], tensor.grad = tensor.grad, None
 

@@ -45,7 +45,7 @@ class ShardedParam:
     def needs_master(self) -> bool:
         return self.dtype in (torch.float16, torch.bfloat16)
 
-    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
+    def own_elements(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a real, contiguous tensor of the parameter's size, as a flat view."""
         return whole.view(-1)[self.start : self.stop]
 

@@ -67,7 +67,7 @@ def shortest_timeout_s() -> float | None:
 
 def _find(value: Any) -> Runtime | None:
     while isinstance(value, torch.optim.Optimizer):
-        if isinstance(runtime := getattr(value, "_runtime", None), Runtime):
+        if isinstance(runtime := getattr(value, "_zerorng", None), Runtime):
             return runtime
         value = getattr(value, "optimizer", None)
     return None

@@ -1,6 +1,5 @@
 """Building an optimizer, and adding a group or a model to it. No weight changes until all ranks have accepted it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from zerorng._engine.registry import engine_for
 from zerorng._grads.comms import Channels, Comms, Traffic
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
-from zerorng._messages import inform, warn
+from zerorng._messages import inform, warn, warn_once
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.registry import default_timeout_s, open_channel
@@ -86,14 +85,18 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
     config = Config(kind.__name__, options, channels.topology, chunk_bytes, reason)
     runtime = Runtime(config, groups, ShardedState(updater.format, device, lifecycle), lifecycle, parts)
 
-    _register(runtime, new, first_entries)
-    engine.register(parts.grads)
-    parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, data.timeout_s)
-    replica.add(known)
-    if data.size > 1:
-        follow_plain_steps()
-    _start_randomness(options.seed, channels)
-    engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
+    try:
+        _register(runtime, new, first_entries)
+        engine.register(parts.grads)
+        parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, data.timeout_s)
+        replica.add(known)
+        if data.size > 1:
+            follow_plain_steps()
+        _start_randomness(options.seed, channels)
+        engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
+    except BaseException:
+        runtime.finalize()
+        raise
     return runtime
 
 
@@ -193,12 +196,7 @@ def _start_randomness(seed: int | None, channels: Channels) -> None:
     rng_hooks.optimizer_built(seed, channels.topology.layout)
     states = channels.data.distinct(None if rng_hooks.is_seeded() else rng_hooks.fingerprint(), BUILD)
     if any(state and count > 1 for state, _, count in states):
-        _warn_of_equal_masks()
-
-
-@functools.cache  # once a process
-def _warn_of_equal_masks() -> None:
-    warn(
-        "Replicas hold equal random states, so their dropout masks will be equal. Call "
-        "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
-    )
+        warn_once(
+            "Replicas hold equal random states, so their dropout masks will be equal. Call "
+            "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
+        )

@@ -120,7 +120,9 @@ def _constructor_arguments(optimizer: Optimizer) -> dict[str, Any]:
 def _settings(optimizer: Optimizer) -> dict[str, str]:
     """What a class keeps in attributes of its own."""
     tables = ("defaults", "state", "param_groups")
-    return {name: repr(value) for name, value in vars(optimizer).items() if name not in tables and "_hooks" not in name}
+    return {
+        name: repr(value) for name, value in vars(optimizer).items() if name not in tables and not is_hook_table(name)
+    }
 
 
 def _let_schedulers_watch(optimizer: ShardedOptimizer) -> None:

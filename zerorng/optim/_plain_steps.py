@@ -53,7 +53,7 @@ def _tell_of_dropped_model(optimizer: torch.optim.Optimizer) -> None:
 @outside_compiler
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """As in a sharded step, wait until every rank has finished its backward passes."""
-    if hasattr(optimizer, "_runtime"):
+    if hasattr(optimizer, "_zerorng"):
         return
     if dropped_models and optimizer not in _seen:
         _seen.add(optimizer)

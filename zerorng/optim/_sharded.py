@@ -42,7 +42,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
     """
 
-    _runtime: Runtime
+    _zerorng: Runtime  # Under a name that no subclass is likely to use.
 
     def __init__(
         self,
@@ -70,45 +70,45 @@ class ShardedOptimizer(torch.optim.Optimizer):
             torch.optim.Optimizer.__init__(bare, params, {})
             return bare.param_groups
 
-        self._runtime = _build.build(read_groups, optimizer_class, defaults, options)
+        self._zerorng = _build.build(read_groups, optimizer_class, defaults, options)
         self.__setstate__({key: value for key, value in vars(bare).items() if key not in ("state", "param_groups")})
-        self.defaults = dict(self._runtime.parts().torch_updater.defaults)
-        weakref.finalize(self, self._runtime.finalize).atexit = False
+        self.defaults = dict(self._zerorng.parts().torch_updater.defaults)
+        weakref.finalize(self, self._zerorng.finalize).atexit = False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """The real parameters and their hyperparameters, as in any optimizer."""
-        return self._runtime.param_groups
+        return self._zerorng.param_groups
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._runtime.set_param_groups(groups)
+        self._zerorng.set_param_groups(groups)
 
     @property  # type: ignore[override]
     def state(self) -> dict[torch.Tensor, Any]:
         """This rank's slices of the state, by parameter. `state_dict()` has the whole."""
-        return self._runtime.state.entries
+        return self._zerorng.state.entries
 
     @state.setter
     def state(self, state: dict[torch.Tensor, Any]) -> None:
         entries = dict(state)
-        self._runtime.state.entries.clear()
-        self._runtime.state.entries.update(entries)
+        self._zerorng.state.entries.clear()
+        self._zerorng.state.entries.update(entries)
 
     @property
     def last_step(self) -> StepReport | None:
         """What the last `step()` did; None before the first."""
-        return self._runtime.history.last
+        return self._zerorng.history.last
 
     @property
     def max_chunk_bytes(self) -> int:
         """The limit in force."""
-        return self._runtime.config.chunk_bytes
+        return self._zerorng.config.chunk_bytes
 
     @property
     def transport(self) -> str:
         """The transport in use: "shared_memory", "sockets", "process_group", or "none" with one replica."""
-        return self._runtime.parts(Status.DETACHED).comms.transport.name
+        return self._zerorng.parts(Status.DETACHED).comms.transport.name
 
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -117,7 +117,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        _step.step(self._runtime)
+        _step.step(self._zerorng)
         return loss
 
     @outside_compiler
@@ -132,7 +132,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, and copy its weights from the first replica. Every rank must call it."""
-        _build.add_group(self._runtime, lambda: super(ShardedOptimizer, self).add_param_group(param_group))
+        _build.add_group(self._zerorng, lambda: super(ShardedOptimizer, self).add_param_group(param_group))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -141,7 +141,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         It saves traffic on slow links. It costs 4 bytes a parameter on every rank, and the rounding then depends
         on the number of replicas.
         """
-        with self._runtime.parts().grads.no_sync():
+        with self._zerorng.parts().grads.no_sync():
             yield
 
     @outside_compiler
@@ -150,7 +150,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone: the others answer at their next backward or step.
         """
-        parts = self._runtime.parts()
+        parts = self._zerorng.parts()
         for own in parts.grads.params:
             if own.tensor is param:
                 gradient = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, own.index))
@@ -163,7 +163,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone, as for `full_grad`.
         """
-        parts = self._runtime.parts()
+        parts = self._zerorng.parts()
         norms = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, norm_order=float(norm_type)))
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
         present = itertools.compress(parts.grads.params, norms.present)
@@ -173,7 +173,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """A copy of the whole state, on the CPU, which plain `torch.optim` loads. Any ranks may call it, or all."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
-        state_dict = _state_dict.gather(self._runtime)
+        state_dict = _state_dict.gather(self._zerorng)
         for hook in state_dict_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict
@@ -183,17 +183,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        _state_dict.load(self._runtime, state_dict)
+        _state_dict.load(self._zerorng, state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """For code written for ZeroRedundancyOptimizer. `state_dict()` needs no preparation, on any rank `to`."""
-        self._runtime.lifecycle.require(Status.DETACHED)
+        self._zerorng.lifecycle.require(Status.DETACHED)
 
     def close(self) -> None:
         """Release the hooks, the state, and the channels if no other optimizer uses them. Every rank must call it."""
-        self._runtime.close()
+        self._zerorng.close()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

@@ -80,7 +80,7 @@ class ShardedState:
         lacking = [param for param in params if param.needs_master and self.masters.tensors[param.index] is None]
         made = _ops.persistent_zeros([param.stop - param.start for param in lacking], torch.float32, weights.device)
         for param, master in zip(lacking, made, strict=True):
-            self.masters.put(param.index, master.copy_(param.shard_of(weights[param.index])), param.start)
+            self.masters.put(param.index, master.copy_(param.own_elements(weights[param.index])), param.start)
 
     def export(self) -> list[StateShard]:
         """Every parameter's shard, empty where this rank holds none. The tensors are the live ones."""

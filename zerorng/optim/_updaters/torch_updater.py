@@ -58,7 +58,7 @@ class TorchUpdater:
             inner_group.update(_values(group))
         state.make_masters(params, weights)
         for param in params:
-            stand_in, values = self._stand_ins[param.index], param.shard_of(weights[param.index])
+            stand_in, values = self._stand_ins[param.index], param.own_elements(weights[param.index])
             if param.needs_master:  # Take in what was written to the parameter, as the fused kernels do.
                 master = state.masters[param.index]
                 unchanged = master.to(values.dtype).view(torch.int16) == values.view(torch.int16)
@@ -73,7 +73,7 @@ class TorchUpdater:
             stand_in = self._stand_ins[param.index]
             state.set_entry(param, self._optimizer.state.pop(stand_in))
             result, masters = as_real(stand_in.data), [state.masters[param.index]] if param.needs_master else []
-            for target in [param.shard_of(weights[param.index]), *masters]:
+            for target in [param.own_elements(weights[param.index]), *masters]:
                 if target.data_ptr() != result.data_ptr():  # Some classes replace `.data`, where most write to it.
                     target.copy_(result.reshape(-1))
             stand_in.grad, stand_in.data = None, self._stand_in(param).data
