@@ -86,7 +86,7 @@ GAPS = [
         "silent: logged norm",
     ),
     Gap(
-        "without model, a run can end before it is told that a plain optimizer trains thawed weights apart",
+        "without model, a plain optimizer trains weights apart if they were frozen during the first steps",
         lambda script: script.frozen == "body, at first" and _leaves_the_body_to_torch(script),
         Script(frozen="body, at first", holds="head, body", ports_both=False),
         "silent: replicas",
