@@ -75,12 +75,12 @@ def _call_with_number(function, *args, **kwargs):
     return function(int(os.environ[_UNJOINED]), *args, **kwargs)
 
 
-def on_ranks(*sizes):
+def on_ranks(*sizes, run=run_ranks):
     """Make a test run on each of these numbers of ranks. Its parameters are passed on, and must be picklable."""
 
     def decorate(function):
         def test(size, **kwargs):
-            run_ranks(size, _call_body, function.__module__, function.__name__, **kwargs)
+            run(size, _call_body, function.__module__, function.__name__, **kwargs)
 
         size = inspect.Parameter("size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([size, *inspect.signature(function).parameters.values()])
