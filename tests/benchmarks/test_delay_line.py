@@ -84,7 +84,7 @@ def test_streams_arrive_whole_in_both_directions_at_once():
 
 def test_a_burst_is_kept_in_order_while_the_line_has_no_core():
     """UDP, because TCP would mend losses and disorder. The burst is five times a tap's default queue."""
-    datagrams = [number.to_bytes(2) * (1 + number % 700) for number in range(5000)]
+    datagrams = [number.to_bytes(2, "big") * (1 + number % 700) for number in range(5000)]
     with network.two_hosts(2) as hosts, connected(hosts, socket.SOCK_DGRAM) as (near, far):
         try:
             far.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 2**26)

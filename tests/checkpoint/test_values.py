@@ -28,7 +28,7 @@ ORDINARY = {
     "mappings": [collections.OrderedDict(b=1, a=2), collections.Counter([3, 3]), collections.defaultdict(list, a=[1])],
     "args": argparse.Namespace(lr=3e-4, out=pathlib.Path("a/b"), betas=(0.9, 0.95), dtype=torch.bfloat16),
     "simple": types.SimpleNamespace(device=torch.device("cuda:1"), shape=torch.Size([2]), torch=torch.__version__),
-    "times": [datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), datetime.timedelta(-1, 5, 7)],
+    "times": [datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc), datetime.timedelta(-1, 5, 7)],
     "numpy": [
         np.arange(6).reshape(2, 3).T,
         np.float32(0.1),

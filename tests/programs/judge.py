@@ -34,7 +34,7 @@ def judge(oracle):
         return _judge(oracle, replies)
     except AssertionError as error:
         lines = "".join(f"    {operation!r},\n" for operation in oracle.operations)
-        error.add_note(f"To play it again:\ncheck({oracle.setup!r}, [\n{lines}])")
+        error.args = (f"{error}\nTo play it again:\ncheck({oracle.setup!r}, [\n{lines}])",)
         raise
 
 

@@ -39,7 +39,7 @@ def test_seeds_ranks_and_streams_never_collide():
         train_as(seed, **place)
         first_draws[seed, "current", dp] = draw()
         for name, axes in VARIES_OVER.items():
-            first_draws[seed, name, *(place[axis] for axis in axes)] = forked(name)
+            first_draws[(seed, name, *(place[axis] for axis in axes))] = forked(name)
     assert len(set(first_draws.values())) == len(first_draws) == 4 * (16 + 1 + 16 + 64 + 16 + 64 + 1)
 
 

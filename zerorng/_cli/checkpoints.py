@@ -45,7 +45,7 @@ def _run(command: Callable[[Checkpoint, argparse.Namespace], None], args: argpar
 
 def _inspect(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     saved = checkpoint.manifest
-    when = datetime.datetime.fromtimestamp(saved.order // 10**9, datetime.UTC)
+    when = datetime.datetime.fromtimestamp(saved.order // 10**9, datetime.timezone.utc)
     print(f"{args.path}: format {VERSION}, saved {when:%Y-%m-%d %H:%M:%S} UTC on {saved.places}")
     found = seed_and_clock(checkpoint)
     print("No seed." if found is None else f"Seed {found[0]}, clock {found[1]}.")

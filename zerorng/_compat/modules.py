@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,5 +60,5 @@ def live_modules() -> list[torch.nn.Module]:
         classes.add(kind := unvisited.pop())
         unvisited += type.__subclasses__(kind)
     # All in one call of C code: a thread that ran while the list exists would fail to resize a tuple that is in it.
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(operator.call, [gc.get_objects])))
+    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
     return list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
