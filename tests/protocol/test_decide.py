@@ -125,3 +125,10 @@ def test_every_combination_of_proposals_has_one_outcome_that_is_safe_and_moves_o
         assert all(after(agreed["1"], own.logs["1"]) is not None for own in active), proposals
         if not isinstance(request, Reduce | Read):  # No rank that is still training is left behind.
             assert all(each.is_granted for each, own in zip(outcomes, proposals, strict=True) if own in active)
+
+
+def test_a_step_carries_any_ranks_signals_to_all_unless_one_has_joined():
+    proposals = [propose(Step(STEP.facts, signals)) for signals in (0, 0b100, 0b1000)]
+    assert [decide(as_sent(proposals), own).request for own in proposals] == [Step(STEP.facts, 0b1100)] * 3
+    proposals.append(propose(Joined(True)))
+    assert [decide(as_sent(proposals), own).request for own in proposals] == [STEP] * 4

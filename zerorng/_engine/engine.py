@@ -161,16 +161,16 @@ class Engine:
         self._finish_reduction()
         self._send_pending()
 
-    def barrier(self, request: Step | Barrier, channel: Channel | None = None) -> None:
+    def barrier(self, request: Step | Barrier, channel: Channel | None = None) -> Request:
         """Serve ranks that are behind until all make this request; raise on all if their facts differ.
 
-        An optimizer gives its own `channel`, for its timeout.
+        An optimizer gives its own `channel`, for its timeout. It returns the request as it was granted.
         """
         with self._lock:
             if isinstance(request, Step):
                 self._before_step()
             self.flush()
-            self._await_grant(request, channel=channel)
+            return self._await_grant(request, channel=channel)[0].request
 
     def read(self, grads: ShardedGrads, request: Read, *, adopts: bool = True) -> Any:
         """The `Norms` or the values asked for. The other ranks serve the read at their next call into zerorng.

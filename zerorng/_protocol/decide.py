@@ -4,6 +4,7 @@ The request of the rank that is furthest behind is granted, and the ranks that a
 add. So a step happens only once every backward pass before it has.
 """
 
+import functools
 import itertools
 import operator
 from typing import Any, NamedTuple
@@ -51,6 +52,9 @@ def decide(distinct: list[list[Any]], own: Proposal) -> Decision:
         wanted = {key for each in asked if isinstance(each, Reduce) for key in each.optimizer_ids}
         request = Reduce([key for key in live if key in wanted])
     is_unanimous = all(_is_granted(party.proposal, chosen) for party in parties)
+    if isinstance(request, Step):  # A rank that has joined could not save with the others, so a stop waits for it.
+        masks = [getattr(party.proposal.request, "signals", 0) for party in parties]
+        request = Step(request.facts, functools.reduce(operator.or_, masks) if is_unanimous else 0)
     return Decision(request, progress, chosen.logs, _is_granted(own, chosen), is_unanimous)
 
 

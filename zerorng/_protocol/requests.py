@@ -48,6 +48,7 @@ class Step:
     """A request to step. `facts` are the optimizer's id and its hyperparameters, or this rank's refusal."""
 
     facts: dict[str, Any]
+    signals: int = 0  # A mask of those that this rank has caught; in a decision, that any rank has.
     call = "optimizer.step()"
 
 

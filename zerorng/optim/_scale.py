@@ -2,6 +2,7 @@
 
 import math
 from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 from zerorng import _ops
@@ -39,16 +40,19 @@ class HostScale:
 
     The norm counts each element once, and is exact up to its last square root, so any layout gives the same bits.
     Replicated gradients that differ within a tensor group are reconciled on the way. `flag` rides along, to save a
-    round trip: `any_flag` says whether any replica's was set.
+    round trip: `any_flag` says whether any replica's was set. So does the replicas' mask of `signals`, which comes
+    back as that of every rank that holds a part of the model.
     """
 
-    def __init__(self, grads: ShardedGrads, hyperparameters: Any, max_norm: float | None, flag: bool = False) -> None:
+    def __init__(
+        self, grads: ShardedGrads, hyperparameters: Any, max_norm: float | None, flag: bool = False, signals: int = 0
+    ) -> None:
         self._divisor = grads.shards.common_divisor()
-        shares, self.any_flag = _measure(grads, hyperparameters, flag)
+        shares, self.any_flag, self.signals = _measure(grads, hyperparameters, flag, signals)
         total = reduce(_ops.add_totals, [part for share in shares for part in (share.replicated, share.split)])
         if grads.comms.model is not None and not isinstance(total, float):  # A float is inf or NaN.
             if _tensor_parallel.reconcile(grads, shares):
-                shares, _ = _measure(grads, hyperparameters, flag)
+                shares, _, _ = _measure(grads, hyperparameters, flag, signals)
             once = [share.replicated for share in shares[:: len(grads.comms.topology.tensor)]]
             total = reduce(_ops.add_totals, once + [share.split for share in shares])
         norm = _ops.sqrt_total(total) / self._divisor
@@ -67,7 +71,7 @@ class HostScale:
         return self._verdict
 
 
-def _measure(grads: ShardedGrads, hyperparameters: Any, flag: bool) -> tuple[list[Share], bool]:
+def _measure(grads: ShardedGrads, hyperparameters: Any, flag: bool, signals: int) -> tuple[list[Share], bool, int]:
     """The share of every rank that holds a part of the model, each summed over its replicas."""
     comms, squares = grads.comms, grads.shards.squares()
     await_device(comms.device, comms.data, NORM)
@@ -78,6 +82,6 @@ def _measure(grads: ShardedGrads, hyperparameters: Any, flag: bool) -> tuple[lis
         return [any(flags), *merge_powers(totals, 2), _tensor_parallel.digest(digests)]
 
     any_flag, *share = comms.data.reduce([squares.totals(), generators, flag], merge, NORM)
-    share += facts
+    share += [*facts, signals]
     rows = [share] if comms.model is None else comms.model.reduce(share, list, NORM)
-    return [Share(*row) for row in rows], any_flag
+    return [Share(*row[:-1]) for row in rows], any_flag, reduce(or_, [row[-1] for row in rows])

@@ -1,6 +1,6 @@
 """One step: agree, measure, update and gather."""
 
-from typing import Any
+from typing import Any, cast
 
 from zerorng._compat.autograd import profiled
 from zerorng._messages import warn
@@ -8,7 +8,7 @@ from zerorng._plan.masks import where
 from zerorng._protocol import edits
 from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.requests import Step
-from zerorng.optim import _drift, _heap
+from zerorng.optim import _drift, _heap, _stop
 from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._param_groups import check_group
 from zerorng.optim._runtime import Parts, Runtime
@@ -23,20 +23,21 @@ def step(runtime: Runtime) -> None:
     problem = _problem(runtime, parts)
     facts = {"error": problem} if problem else {"optimizer": parts.grads.optimizer_id, "hyperparameters": values}
     try:
-        parts.engine.barrier(Step(facts), parts.comms.data)
+        granted = cast(Step, parts.engine.barrier(Step(facts, _stop.caught()), parts.comms.data))
     except GradientConflict as conflict:
         if f"{edits.MULTIPLY}(" in str(conflict) and (cause := parts.watch.explain_unequal_scaling()):
             raise GradientConflict(cause) from conflict
         raise
-    take_agreed_step(runtime, values)
+    take_agreed_step(runtime, values, signals=granted.signals)
 
 
-def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool = False) -> None:
+def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool = False, signals: int = 0) -> None:
     """All that comes after the agreement. A rank that has joined starts here."""
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
     with profiled("zerorng.norm"):
-        scale = HostScale(parts.grads, hyperparameters, options.max_grad_norm, parts.watch.has_news)
+        scale = HostScale(parts.grads, hyperparameters, options.max_grad_norm, parts.watch.has_news, signals)
+    _stop.announce(scale.signals, parts.comms.topology)
     if not scale.is_known_to_skip():
         with profiled("zerorng.update_and_gather"), runtime.state.changing(parts.comms.data, Step.call):
             _update_and_gather(runtime, parts, scale)
