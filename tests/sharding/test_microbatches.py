@@ -161,3 +161,41 @@ def test_optimizers_of_different_tensor_parallel_sizes_need_init(initialized):
             list(zerorng.microbatches(2))
         optimizers[1].close()
     assert list(zerorng.microbatches(2)) == [0, 1]  # the two ranks are one replica
+
+
+def gradient_of_a_loop(model, optimizer):
+    optimizer.zero_grad()
+    for index in zerorng.microbatches(7):
+        loss_of(model, index).backward()
+    return digest(map(optimizer.full_grad, model.parameters()))
+
+
+def refuse_as_one_rank_enters_a_loop(model, optimizer):
+    with pytest.raises(zerorng.RankMismatchError, match="different calls"):
+        optimizer.step() if rank() == 0 else list(zerorng.microbatches(1))
+
+
+def retry_a_loop_on_one_rank(model, optimizer):
+    for _ in zerorng.microbatches(3) if rank() == 0 else ():
+        break
+    with pytest.raises(zerorng.RankMismatchError, match="the number of loops begun is"):
+        gradient_of_a_loop(model, optimizer)
+
+
+def break_off_a_loop_on_one_rank(model, optimizer):
+    for _ in zerorng.microbatches(3) if rank() == 0 else ():
+        break
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "mishap", [refuse_as_one_rank_enters_a_loop, retry_a_loop_on_one_rank, break_off_a_loop_on_one_rank]
+)
+@on_ranks(3)
+def test_loops_keep_their_bits_after_one_that_only_some_ranks_began(mishap):
+    model = mlp()
+    optimizer = zerorng.optim.SGD(model.parameters(), lr=0.0)
+    before = gradient_of_a_loop(model, optimizer)
+    optimizer.zero_grad()
+    mishap(model, optimizer)
+    assert gradient_of_a_loop(model, optimizer) == before

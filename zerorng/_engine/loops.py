@@ -50,7 +50,8 @@ class Loop:
                     self.engines.append(engine)
         for engine in self.engines:
             engine.coordinator.start_lap(count)  # Later than any rank's last.
-            engine.barrier(Barrier(call, {"the number of micro-batches": count}))
+            begun = engine.coordinator.progress.loop_id  # It differs if one rank has broken off a loop and retried.
+            engine.barrier(Barrier(call, {"the number of micro-batches": count, "the number of loops begun": begun}))
 
     def divide_by(self, divisor: float) -> None:
         for engine in self.engines:

@@ -1,11 +1,13 @@
 """One rank's side of the agreements."""
 
 from collections.abc import Callable
+from typing import Any
 
 from zerorng._compat.autograd import profiled
+from zerorng._errors import RankMismatchError
 from zerorng._protocol.decide import decide
 from zerorng._protocol.edits import Edit
-from zerorng._protocol.requests import Decision, Progress, Proposal, Request
+from zerorng._protocol.requests import Decision, Progress, Proposal, Read, Reduce, Request
 from zerorng.comm._control.channel import Channel
 
 
@@ -41,4 +43,18 @@ class Coordinator:
         own, self.fault = Proposal(request, at or self.progress, logs, self.fault), None
         with profiled("zerorng.agree"):
             distinct = channel.distinct(own.to_json(), request.call, topic="training", gives_up=gives_up)
-        return decide(distinct, own)
+        try:
+            decision = decide(distinct, own)
+        except RankMismatchError:
+            self._align_loops(distinct)
+            raise
+        if not isinstance(decision.request, Reduce | Read):
+            self._align_loops(distinct)
+        return decision
+
+    def _align_loops(self, distinct: list[list[Any]]) -> None:
+        """Where all ranks meet, take the highest count of loops: an error may have kept some out of one that others
+        had entered. They would otherwise never again seem to be at the same point."""
+        if len(distinct) > 1:
+            highest = max(Proposal.from_json(row).progress.loop_id for row, _, _ in distinct)
+            self.progress = self.progress._replace(loop_id=max(highest, self.progress.loop_id))
