@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,13 @@ import torch
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Step an inner optimizer without firing the global step hooks, which its wrapper has fired already."""
+    bare_step(optimizer)()
+
+
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """The call that `step_without_hooks` makes."""
     step: Any = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+    return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:

@@ -65,8 +65,8 @@ class TensorTable:
         address, code, numel = raw_view(tensor, self.device)
         if origin < 0:
             raise ValueError(f"origin={origin} is negative.")
+        _write_slot(self.slots, index * _SLOT_BYTES, address, code, origin, numel)  # First: `tensors` says it is done.
         self.tensors[index] = tensor.detach() if type(tensor) is not torch.Tensor or tensor.requires_grad else tensor
-        _write_slot(self.slots, index * _SLOT_BYTES, address, code, origin, numel)
 
     def drop(self, index: int) -> None:
         """Empty a slot, releasing its tensor."""

@@ -58,9 +58,10 @@ class ParamGather:
 
         def wait() -> None:
             arriving.wait()
-            for index in self._staged:
+            while self._staged:
+                index = self._staged[-1]
                 as_real(local_tensor(self._tensors[index]).detach()).copy_(self.table[index])
-                self.table.drop(index)
+                self.table.drop(self._staged.pop())
             # As after torch's own step, a graph that saved the old weights must refuse to run backward.
             torch.autograd.graph.increment_version([self._tensors[index] for index in self._open])
 

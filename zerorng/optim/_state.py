@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.callers import distributed_checkpoint_options
+from zerorng._compat.interrupts import undisturbed
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.params import ParamTable, ShardedParam
 from zerorng.comm._control.channel import Channel
@@ -107,6 +108,42 @@ class ShardedState:
         self.entries.clear()
         self.masters.drop_all(list(range(len(self.params))))
 
+    def change(
+        self, channel: Channel, what: str, plan: Callable[[], Callable[[], None]], cancel: Callable[[], None]
+    ) -> None:
+        """Call `plan`, which allocates, and then the function that it returns, which writes.
+
+        With one replica an exception leaves the change made or not made. Before the writes it means `cancel`, and
+        dropping the state that the plan has added. After that the writes are called again, and must finish their work.
+        """
+        if channel.size > 1:
+            with self.changing(channel, what):
+                plan()()
+        else:
+            undisturbed(self._change_alone, what, plan, cancel)
+
+    def _change_alone(self, what: str, plan: Callable[[], Callable[[], None]], cancel: Callable[[], None]) -> None:
+        write, known = None, len(self.entries)
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                write = plan()
+                write()
+            except BaseException as error:
+                try:
+                    (write or cancel)()
+                except BaseException:
+                    self._break(what, error)
+                while write is None and len(self.entries) > known:
+                    self.entries.popitem()
+                raise
+
+    def _break(self, what: str, error: BaseException) -> None:
+        self._lifecycle.advance(
+            Status.BROKEN,
+            f"This optimizer failed during {what} with {error!r}, and is half updated. It will neither step nor "
+            "save. Build a new one, and load the last checkpoint.",
+        )
+
     @contextlib.contextmanager
     def changing(self, channel: Channel, what: str) -> Iterator[None]:
         """A stretch whose failure leaves the state half changed, so that it must never be used or saved."""
@@ -114,11 +151,7 @@ class ShardedState:
             with channel.abort_on_error(what), torch.inference_mode(False), torch.no_grad():
                 yield
         except BaseException as error:
-            self._lifecycle.advance(
-                Status.BROKEN,
-                f"This optimizer failed during {what} with {error!r}, and is half updated. It will neither step nor "
-                "save. Restart from the last checkpoint.",
-            )
+            self._break(what, error)
             raise
         finally:
             with self._changed:

@@ -133,11 +133,14 @@ def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
 def install(runtime: Runtime, groups: list[Group], shards: list[StateShard]) -> None:
     """Replace the groups' values and this rank's state. All ranks must have agreed to."""
     parts = runtime.parts(Status.DETACHED)
-    with runtime.state.changing(parts.comms.data, "loading the optimizer's state"):
+
+    def write() -> None:
         for group, values in zip(runtime.param_groups, groups, strict=True):
             group.update(values)
         parts.updater.reset()
         runtime.state.replace(shards)
+
+    runtime.state.change(parts.comms.data, "loading the optimizer's state", lambda: write, parts.updater.reset)
     runtime.history.forget_skips()
 
 

@@ -1,5 +1,7 @@
 """One step: agree, measure, update and gather."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 from zerorng._compat.autograd import profiled
@@ -39,8 +41,9 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool
         scale = HostScale(parts.grads, hyperparameters, options.max_grad_norm, parts.watch.has_news, signals)
     _stop.announce(scale.signals, parts.comms.topology)
     if not scale.is_known_to_skip():
-        with profiled("zerorng.update_and_gather"), runtime.state.changing(parts.comms.data, Step.call):
-            _update_and_gather(runtime, parts, scale)
+        with profiled("zerorng.update_and_gather"):
+            plan = partial(_plan_update, runtime, parts, scale)
+            runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
     parts.replica.share_buffers(has_joined=has_joined)
     runtime.history.record(scale.resolve(), parts.comms.traffic.take())
     rng_hooks.step_finished()
@@ -80,10 +83,17 @@ def _check(runtime: Runtime, parts: Parts) -> None:
         )
 
 
-def _update_and_gather(runtime: Runtime, parts: Parts, scale: StepScale) -> None:
+def _plan_update(runtime: Runtime, parts: Parts, scale: StepScale) -> Callable[[], None]:
+    """Allocate all that the update needs, and return the call that makes it and gathers the parameters."""
     grads, gather = parts.grads, parts.gather
     present = where(grads.shards.present)
     gather.open(present)
     own = [param for param in map(grads.params.__getitem__, present) if param.holds_state]
     operands = Operands(own, runtime.param_groups, gather.table, grads.shards.table, runtime.state, scale)
-    gather.start(grads.order.chunks_for(grads.shards.present), parts.updater.prepare(operands)).wait()
+    chunks, update = grads.order.chunks_for(grads.shards.present), parts.updater.prepare(operands)
+
+    def update_and_gather() -> None:
+        parts.updater.commit()
+        gather.start(chunks, update).wait()
+
+    return update_and_gather

@@ -151,7 +151,9 @@ class Endpoint:
                 self._changed.notify_all()
 
     def abort(self, what: str, error: BaseException) -> None:
-        """Tell the peers that this rank won't finish `what`."""
+        """Tell the peers, if there are any, that this rank won't finish `what`."""
+        if len(self.ranks) == 1:
+            return
         self.fail(
             f"Rank {self.rank} stopped during {what} with {error!r}, so the ranks are out of step. "
             "Restart from the last checkpoint."

@@ -4,6 +4,7 @@ A chunk has one segment for each rank. In a *reduce-scatter* every rank fills al
 everyone's segment r. In an *all-gather* rank r fills segment r, and everyone receives all segments.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -48,7 +49,11 @@ class Transport(Protocol):
 
 
 class Alone:
-    """The transport of a single rank: nothing moves, so chunks only set how long a small gradient waits."""
+    """The transport of a single rank: nothing moves, so chunks only set how long a small gradient waits.
+
+    A call that has raised may be repeated, and then skips the kernels that have run. Each is noted on the line that
+    calls it, so only a signal's handler could come between the two: see `undisturbed`.
+    """
 
     name = "none"
 
@@ -56,15 +61,30 @@ class Alone:
         self.chunk_bytes = chunk_bytes
         self._no_buffer = {dtype: torch.empty(0, dtype=dtype, device=device) for dtype in (torch.float, torch.double)}
         self._own_row = np.array([-1])
+        self._has_native_kernels = device.type == "cpu" and _ops.native_available()
+        self._work: Callable[[], object] = lambda: None  # A weak reference to the latest sums or update.
+        self._done: dict[Chunk | None, object] = {}
 
     def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+        add: Callable[..., object] = sums.add
+        if self._work() is not sums:
+            self._work, self._done = weakref.ref(sums), {}
         for chunk in chunks:
-            sums.add(chunk.pieces, self._no_buffer[chunk.sum_dtype], self._own_row, source)
+            if chunk not in self._done:
+                self._done[chunk] = add(chunk.pieces, self._no_buffer[chunk.sum_dtype], self._own_row, source)
 
     def drain(self) -> None:
         pass
 
     def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
-        if update is not None and chunks:
-            update.apply(np.concatenate([chunk.pieces for chunk in chunks]))
+        if update is None or not chunks:
+            return Handle(self.drain)
+        pieces = np.concatenate([chunk.pieces for chunk in chunks])
+        if self._work() is not update:
+            self._work, self._done = weakref.ref(update), {}
+        elif not self._done and not self._has_native_kernels:  # Only those write all or nothing.
+            raise RuntimeError("The update has stopped at an unknown element.")
+        if not self._done:
+            apply: Callable[..., object] = update.apply
+            self._done[None] = apply(pieces)
         return Handle(self.drain)

@@ -28,10 +28,13 @@ class Updater(Protocol):
     def format(self) -> StateFormat: ...
 
     def prepare(self, operands: Operands) -> _ops.Update | None:
-        """Count a step, and update what must be updated at once.
+        """Allocate and plan a step. It may add blank state, and changes nothing else that outlasts `reset`.
 
-        Returns the rest of the work, if any, which the gather does chunk by chunk while each is in the cache.
+        Returns the work, if any, which the gather does chunk by chunk while each is in the cache.
         """
 
+    def commit(self) -> None:
+        """Count the prepared step, and update what must be updated at once. A second call finishes a first."""
+
     def reset(self) -> None:
-        """Let go of state that is about to be replaced."""
+        """Let go of state that is about to be replaced, and of a step that was prepared in vain."""

@@ -53,6 +53,8 @@ class FusedUpdater:
         self._step_views = list(torch.from_numpy(self._steps).unbind())
         self._step_addresses = _addresses(self._step_views)
         self._binding: _Binding | None = None
+        self._next_steps = self._steps
+        self._fallback.reset()
 
     def prepare(self, operands: Operands) -> _ops.Update:
         params, groups, weights, grads, state, scale = operands
@@ -62,8 +64,9 @@ class FusedUpdater:
         keys = [rule.state_keys(group) if rule.covers(group) else None for group in groups]
         if bound is None or bound.params != params or bound.keys != keys or not bound.holds(state.entries):
             bound = self._binding = self._bind_all(operands, keys)
-        self._steps[bound.taken] += 1
-        cases = list(zip(bound.group_of, self._steps[bound.taken].tolist(), strict=True))
+        self._next_steps = self._steps.copy()
+        self._next_steps[bound.taken] += 1
+        cases = list(zip(bound.group_of, self._next_steps[bound.taken].tolist(), strict=True))
         rows = {case: row for row, case in enumerate(dict.fromkeys(cases))}
         coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
         row_of = np.full(len(self._steps), -1, dtype=np.int64)
@@ -71,6 +74,10 @@ class FusedUpdater:
         self._fallback.prepare(operands._replace(params=bound.rest))
         tables = _ops.UpdateTables(weights, grads, state.masters, self._moments)
         return _ops.Update(rule, tables, coefficients, row_of, scale.kernel_args())
+
+    def commit(self) -> None:
+        self._steps[:] = self._next_steps
+        self._fallback.commit()
 
     def _bind_all(self, operands: Operands, keys: _Keys) -> _Binding:
         entries, taken, rest, lacking = operands.state.entries, [], [], []

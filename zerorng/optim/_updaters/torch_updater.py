@@ -1,11 +1,12 @@
 """The user's optimizer class, run on this rank's shards."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from zerorng._compat.optimizers import step_without_hooks
+from zerorng._compat.optimizers import bare_step, step_without_hooks
 from zerorng._grads.params import ParamTable, ShardedParam, as_real
 from zerorng.optim._param_groups import Group
 from zerorng.optim._state import Entries
@@ -23,6 +24,10 @@ class TorchUpdater:
         self._class, self._given, self.format = optimizer_class, defaults, format
         self._optimizer: Any = None
         self._stand_ins: list[torch.Tensor] = []
+        # A prepared step: whose stand-ins point at shards, the class's step until it is called, and where results go.
+        self._lent: list[ShardedParam] = []
+        self._due: list[Callable[[], object]] = []
+        self._operands: Operands | None = None
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -49,7 +54,7 @@ class TorchUpdater:
         del self._optimizer.param_groups[groups:], self._stand_ins[params:]
 
     def prepare(self, operands: Operands) -> None:
-        """Make the whole update at once."""
+        """Point the stand-ins at the shards. `commit` makes the whole update."""
         params, groups, weights, grads, state, scale = operands
         if not params:
             return
@@ -57,6 +62,7 @@ class TorchUpdater:
         for group, inner_group in zip(groups, self._optimizer.param_groups, strict=True):
             inner_group.update(_values(group))
         state.make_masters(params, weights)
+        self._lent = params
         for param in params:
             stand_in, values = self._stand_ins[param.index], param.own_elements(weights[param.index])
             if param.needs_master:  # Take in what was written to the parameter, as the fused kernels do.
@@ -68,18 +74,33 @@ class TorchUpdater:
             own = self._optimizer.state[stand_in] = state.entries.setdefault(param.tensor, {})
             if groups[param.group_index].get("fused") and isinstance(own.get("step"), torch.Tensor):
                 own["step"] = own["step"].to(param.device)
-        step_without_hooks(self._optimizer)
-        for param in params:
+        self._due, self._operands = [bare_step(self._optimizer)], operands
+
+    def commit(self) -> None:
+        """If the class's own step raises, what it has updated stays updated, as in plain torch."""
+        if self._due:
+            self._due.pop()()
+        if self._operands is not None:
+            self._take_results(self._operands)
+        self.reset()
+
+    def reset(self) -> None:
+        self._due, self._operands = [], None
+        for param in self._lent:
             stand_in = self._stand_ins[param.index]
-            state.set_entry(param, self._optimizer.state.pop(stand_in))
+            self._optimizer.state.pop(stand_in, None)
+            stand_in.grad, stand_in.data = None, self._stand_in(param).data
+        self._lent = []
+
+    def _take_results(self, operands: Operands) -> None:
+        state, weights = operands.state, operands.weights
+        for param in operands.params:
+            stand_in = self._stand_ins[param.index]
+            state.set_entry(param, self._optimizer.state[stand_in])
             result, masters = as_real(stand_in.data), [state.masters[param.index]] if param.needs_master else []
             for target in [param.own_elements(weights[param.index]), *masters]:
                 if target.data_ptr() != result.data_ptr():  # Some classes replace `.data`, where most write to it.
                     target.copy_(result.reshape(-1))
-            stand_in.grad, stand_in.data = None, self._stand_in(param).data
-
-    def reset(self) -> None:
-        """It keeps no state between steps."""
 
     def blank_state(self, param: ShardedParam, group: Group) -> dict[str, Any]:
         """All zeros, in the shape that a whole parameter's state takes after its first step."""
