@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import os
+import shutil
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -72,12 +73,38 @@ def triton_available() -> bool:
     """Whether CUDA tensors are to use Triton. This imports it, so ask only once a CUDA tensor has arrived."""
     if _requested() == "torch":
         return False
+    if obstacle := _triton_obstacle():
+        # Once on each host, because one may lack what the others have, and would slow them all.
+        _messages.warn(
+            f"{obstacle[0]}, so slower plain-torch kernels run on CUDA, with the same results. {obstacle[1]}",
+            speaker=os.environ.get("LOCAL_RANK") == "0" or None,
+        )
+    return obstacle is None
+
+
+def _triton_obstacle() -> tuple[str, str] | None:
+    """Why Triton's first launch would raise, which would be in the middle of a backward pass, and the cure."""
     try:
-        importlib.import_module("triton")
+        triton = importlib.import_module("triton")
     except ImportError:
-        _messages.warn("Triton is missing, so slower plain-torch kernels run on CUDA. Run `pip install triton`.")
-        return False
-    return True
+        return "Triton is missing", "Run `pip install triton`."
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton finds no C compiler ({' or '.join(compilers)})", "Install gcc, or name a compiler in CC."
+    if torch.cuda.is_available():
+        try:
+            triton.runtime.driver.active.get_current_target()  # This builds and loads its driver.
+        except Exception as error:
+            return f"Triton can't start ({error!r})", "It needs Python's headers, and a TRITON_CACHE_DIR to write to."
+    return None
+
+
+def triton_options() -> dict[str, bool]:
+    """What keeps Triton from fusing a multiply with an add, or flushing subnormals. It refuses unknown options."""
+    if torch.version.hip:
+        return {"enable_fp_fusion": False, "allow_flush_denorm": False}
+    known = importlib.import_module("triton.backends.nvidia.compiler").CUDAOptions
+    return {name: False for name in ("enable_fp_fusion", "enable_reflect_ftz") if hasattr(known, name)}
 
 
 def native_available() -> bool:
@@ -91,7 +118,7 @@ def describe(device: torch.device) -> str:
     if requested == "torch":
         return f"plain torch (set by {_VARIABLE})"
     if kind == "cuda":
-        return "Triton" if triton_available() else "plain torch (Triton is not installed)"
+        return f"plain torch ({obstacle[0]})" if (obstacle := _triton_obstacle()) else "Triton"
     if kind != "cpu":
         return f"plain torch (there are no kernels for {kind})"
     if extension() is None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerorng._ops import launch_args, triton_kernels
+from zerorng._ops import backend, launch_args, triton_kernels
 from zerorng._ops.rules import MAX_STATE_COUNT
 from zerorng._ops.squares import WORDS, Squares
 from zerorng._ops.tables import DTYPES, EMPTY, FLOAT32, Int64s, Scale
@@ -17,8 +17,7 @@ from zerorng._ops.triton_tiles import ARGUMENTS, JOB_WORDS
 
 # The elements and warps of one program.
 SHAPES = {"copy": (2048, 4), "sum_squares": (4096, 4), "ordered_sum": (2048, 4), "update": (1024, 4)}
-# Fusing a multiply with an add, or flushing subnormals, would change the bits.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+OPTIONS = backend.triton_options()
 _NO_WORDS = np.empty(0, dtype=np.int64)
 
 
