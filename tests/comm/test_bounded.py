@@ -100,3 +100,15 @@ def test_sizes_as_people_write_them():
     for bad in (0, -4, 1.5, True, "16M", "", None):
         with pytest.raises(ValueError, match="is not a size"):
             parse_chunk_bytes(bad)
+
+
+@on_ranks(3)
+def test_rank_world_size_and_device_are_the_groups():
+    everyone, pair = BoundedCommunicator(None, 64), dist.new_group([1, 2])
+    assert (everyone.rank, everyone.world_size, everyone.device) == (rank(), 3, torch.device("cpu"))
+    if rank() == 0:
+        with pytest.raises(ValueError, match="Rank 0 is not in this group"):
+            BoundedCommunicator(pair, 64)
+    else:
+        communicator = BoundedCommunicator(pair, 64)
+        assert (communicator.rank, communicator.world_size) == (rank() - 1, 2)

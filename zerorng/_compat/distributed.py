@@ -27,6 +27,14 @@ def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
     return dist.constants.default_pg_timeout
 
 
+def accelerator_type(group: dist.ProcessGroup) -> str | None:
+    """The type of accelerator for which a listed group has a backend of the accelerator's own, such as NCCL."""
+    if not torch.accelerator.is_available():
+        return None
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return next((kind for kind, backend in pairs if kind != "cpu" and backend not in ("gloo", "mpi", "fake")), None)
+
+
 def unlisted_group(store: dist.Store, rank: int, size: int, device_type: str, timeout: timedelta) -> dist.ProcessGroup:
     """A gloo or NCCL group that torch does not keep in its registry: only its members take part in making it.
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from zerorng._compat.distributed import all_gather_single
+from zerorng._compat.distributed import accelerator_type, all_gather_single
 from zerorng._compat.tensors import local_tensor
 from zerorng._plan.chunks import segment_numel
 from zerorng.comm._bytes import as_bytes
@@ -125,11 +125,30 @@ class BoundedCommunicator:
     ) -> None:
         warn_if_unjoined("BoundedCommunicator")
         started = dist.is_initialized()
+        if started and group is not None and dist.get_rank(group) < 0:
+            raise ValueError(f"Rank {dist.get_rank()} is not in this group. Make the communicator on its members only.")
         self.inner = group if group is not None or not started else dist.group.WORLD
         self.max_chunk_bytes = parse_chunk_bytes(max_chunk_bytes)
         self._ranks = tuple(dist.get_process_group_ranks(self.inner)) if started else (0,)
         self._timeout_s = parse_timeout(timeout)
         segment_numel(self.max_chunk_bytes, len(self._ranks), torch.uint8)
+        self._rank = self._ranks.index(dist.get_rank()) if started else 0
+        self._device = _device_of(self.inner)
+
+    @property
+    def rank(self) -> int:
+        """This process's number within the group."""
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks the group has."""
+        return len(self._ranks)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the group's tensors belong: this rank's accelerator if the group has a backend for it, else the CPU."""
+        return self._device
 
     def broadcast(self, tensor: torch.Tensor, src: int = 0) -> None:
         """Copy `tensor`, in place, from the rank whose number within the group is `src`."""
@@ -182,6 +201,11 @@ class BoundedCommunicator:
         facts = {"error": problem} if problem else facts | arguments
         channel.require_equal(facts, f"{call}()", "Give the same on every rank.")
         return Collectives(channel, self.max_chunk_bytes)
+
+
+def _device_of(group: dist.ProcessGroup | None) -> torch.device:
+    kind = None if group is None else accelerator_type(group)
+    return torch.device("cpu") if kind is None else torch.device(kind, torch.accelerator.current_device_index())
 
 
 def _read_op(op: object, tensor: torch.Tensor) -> tuple[str, str | None]:
