@@ -1,6 +1,7 @@
 import contextlib
 import os
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def precision():
         matmul.allow_fp16_accumulation,
         torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
     ]
-    split_k = matmul.allow_bf16_reduced_precision_reduction_split_k
+    split_k = getattr(matmul, "allow_bf16_reduced_precision_reduction_split_k", None)
     return old_flags, list(fp32_precisions().values()), reduced, split_k, os.environ.get("NVIDIA_TF32_OVERRIDE")
 
 
@@ -130,7 +131,7 @@ def toggle_precision():
         torch.set_float32_matmul_precision("medium")
         torch.backends.cuda.matmul.allow_fp16_accumulation = True
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-    elif rank == 2:
+    elif rank == 2 and fp32_precisions():
         torch.backends.fp32_precision = "tf32"
         torch.backends.cudnn.rnn.fp32_precision = "ieee"
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
@@ -143,5 +144,22 @@ def toggle_precision():
 
 def test_high_precision_is_set_and_undone_from_old_and_new_flags():
     for before, during, after in run_ranks(3, toggle_precision):
-        assert during == (["highest", False, False], ["ieee"] * 6, [False] * 4, before[3], "0")
+        assert during == (["highest", False, False], ["ieee"] * len(before[1]), [False] * 4, before[3], "0")
         assert after == before
+
+
+@pytest.mark.parametrize("is_available", [True, False])
+def test_an_ascend_npus_switches_are_set_and_undone_on_a_stand_in(monkeypatch, is_available):
+    matmul = SimpleNamespace(allow_tf32=True, allow_hf32=True, allow_bf16_reduced_precision_reduction=True)
+    conv = SimpleNamespace(allow_hf32=True)
+    npu = SimpleNamespace(is_available=lambda: is_available, matmul=matmul, conv=conv)
+    monkeypatch.setattr(torch, "npu", npu, raising=False)
+    monkeypatch.delenv("CLOSE_MATMUL_K_SHIFT", raising=False)
+
+    def switches():
+        return [*vars(matmul).values(), *vars(conv).values()], os.environ.get("CLOSE_MATMUL_K_SHIFT")
+
+    rng.set_high_precision(), rng.set_deterministic()
+    assert switches() == (([False] * 4, "1") if is_available else ([True] * 4, None))
+    rng.set_high_precision(False), rng.set_deterministic(False)
+    assert switches() == ([True] * 4, None)

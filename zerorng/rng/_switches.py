@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zerorng._compat.precision import fp32_precisions, set_fp32_precisions
+from zerorng._compat.precision import fp32_precisions, reduction_setting, set_fp32_precisions
 from zerorng._messages import warn
 from zerorng.rng._keys import check_count
 
@@ -40,6 +40,9 @@ _DETERMINISTIC_VARIABLES = {
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": _Variable("0", lambda value: value == "0"),  # Transformer Engine's attention
     "PYTHONHASHSEED": _Variable("0", lambda value: value.isdecimal() and int(value) < 2**32),
 }
+_NPU_VARIABLES = {"CLOSE_MATMUL_K_SHIFT": _Variable("1", lambda value: value == "1")}  # one order for a product's sum
+# HF32 is Ascend's counterpart of TF32.
+_NPU_PRECISION_FLAGS = ("allow_tf32", "allow_hf32", "allow_bf16_reduced_precision_reduction")
 _PRECISION_VARIABLES = {"NVIDIA_TF32_OVERRIDE": _Variable("0", lambda value: value == "0")}
 
 # What undoes each switch, while it is on.
@@ -71,8 +74,9 @@ def set_deterministic(enabled: bool = True, *, warn_only: bool = False, threads:
     _set(undo, torch.backends.mkldnn, deterministic=True)
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(threads)
-    notices = _export(undo, _DETERMINISTIC_VARIABLES)
-    changed = [name for name in _DETERMINISTIC_VARIABLES if os.environ[name] != before.get(name)]
+    variables = _DETERMINISTIC_VARIABLES | (_NPU_VARIABLES if _npu() else {})
+    notices = _export(undo, variables)
+    changed = [name for name in variables if os.environ[name] != before.get(name)]
     if late := [name for name in changed if _already_read(name)]:
         notices.append(_too_late(late, "set_deterministic"))
     if "PYTHONHASHSEED" in changed:
@@ -94,13 +98,14 @@ def set_high_precision(enabled: bool = True) -> None:
     _turn_off_tf32(undo)
     matmul = torch.backends.cuda.matmul
     for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
-        split_k = getattr(matmul, f"{name}_split_k")  # which a plain bool would reset
-        undo.callback(setattr, matmul, name, (getattr(matmul, name), split_k))
-        setattr(matmul, name, (False, split_k))
+        undo.callback(setattr, matmul, name, reduction_setting(name, getattr(matmul, name)))
+        setattr(matmul, name, reduction_setting(name, False))
     _set(undo, matmul, allow_fp16_accumulation=False)
     cuda = torch.backends.cuda
     undo.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
     cuda.allow_fp16_bf16_reduction_math_sdp(False)
+    for flags in (getattr(_npu(), name, None) for name in ("matmul", "conv")):
+        _set(undo, flags, **{name: False for name in _NPU_PRECISION_FLAGS if hasattr(flags, name)})
     notices = _export(undo, _PRECISION_VARIABLES)
     if late := [name for name in _PRECISION_VARIABLES if os.environ[name] != before.get(name) and _already_read(name)]:
         notices.append(_too_late(late, "set_high_precision"))
@@ -122,6 +127,12 @@ def _turn_off_tf32(undo: contextlib.ExitStack) -> None:
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     set_fp32_precisions(dict.fromkeys(precisions, "ieee"))
+
+
+def _npu() -> Any:
+    """`torch.npu`, which Ascend's extension adds, if it has a device."""
+    npu = getattr(torch, "npu", None)
+    return npu if npu is not None and npu.is_available() else None
 
 
 def _check_flags(**flags: Any) -> None:
