@@ -43,6 +43,10 @@ def test_a_kernel_steps_aside_for_an_option_that_it_lacks():
         twins.train(2)
 
 
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+
+
+@needs_muon
 @on_ranks(2)
 def test_muon_and_adamw_train_one_model():
     ours, plain = mlp(), mlp()
@@ -56,6 +60,7 @@ def test_muon_and_adamw_train_one_model():
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
 
 
+@needs_muon
 @on_ranks(3)
 def test_whole_tensors_are_balanced():
     model = nn.ModuleList(nn.Linear(20, width, bias=False) for width in (30, 10, 20, 10, 10, 10))

@@ -15,6 +15,8 @@ from tests.twins import Twins, batch, digest, loss_of, mlp, rank
 def train_and_hash(**options):
     results = []
     for name, dtype in [("AdamW", torch.float32), ("SGD", torch.bfloat16), ("RMSprop", torch.float32), ("Muon", None)]:
+        if not hasattr(torch.optim, name):
+            continue
         zerorng.init(seed=7)
         model = nn.Sequential(nn.Linear(7, 131), nn.Dropout(0.3), nn.Linear(131, 13), nn.Linear(13, 13)).to(dtype)
         params = [p for p in model.parameters() if name != "Muon" or p.dim() == 2]

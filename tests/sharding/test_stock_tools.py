@@ -71,7 +71,7 @@ def test_grad_scaler_on_float16_parameters():
     scaler.step(optimizer)
     assert weight.tolist() == [1 - 0.25 * 1.5] * 300
     optimizer.close()
-    assert weight.grad is None and weight.grad_dtype == torch.float16
+    assert weight.grad is None and getattr(weight, "grad_dtype", weight.dtype) == torch.float16
 
 
 @on_ranks(2, 3)

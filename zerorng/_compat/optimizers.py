@@ -1,4 +1,4 @@
-"""The hook tables of `torch.optim.Optimizer`."""
+"""The hook tables of `torch.optim.Optimizer`, and the classes that not every torch has."""
 
 from __future__ import annotations
 
@@ -7,6 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+class _MissingMuon(torch.optim.Optimizer):
+    """What stands for `torch.optim.Muon` in torch 2.8, which has none."""
+
+    def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            f"torch {torch.__version__} has no torch.optim.Muon. Upgrade to torch 2.9, or give another package's "
+            'class to ShardedOptimizer, with partition="tensors".'
+        )
+
+
+Muon: type[torch.optim.Optimizer] = getattr(torch.optim, "Muon", _MissingMuon)
 
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:

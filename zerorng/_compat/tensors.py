@@ -13,6 +13,39 @@ def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+_HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.
+
+
+def set_grad_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
+    """Say which dtype a leaf's gradient must have; None allows any. An older torch needs `assign_grad` in its place."""
+    if _HAS_GRAD_DTYPE:
+        tensor.grad_dtype = dtype
+
+
+def assign_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """`tensor.grad = grad`, for a `storageless` gradient that may have another dtype."""
+    if _HAS_GRAD_DTYPE or grad is None or grad.dtype == tensor.dtype:
+        tensor.grad = grad
+        return
+    # Only the assignment compares the dtypes, so the gradient has the tensor's for that long.
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+        own, passing = (storageless(_Inert, grad.shape, each.dtype, grad.device) for each in (grad, tensor))
+        set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+        set_data(grad, passing)
+        tensor.grad = grad
+        set_data(grad, own)
+
+
+class _Inert(torch.Tensor):
+    """A wrapper subclass that supports no operation."""
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 

@@ -7,6 +7,7 @@ import torch
 
 from zerorng._compat.callers import is_clipping
 from zerorng._compat.compiler import never_compile
+from zerorng._compat.tensors import assign_grad
 from zerorng._engine.engine import Engine
 from zerorng._engine.loops import before_gradient
 from zerorng._grads.comms import Comms
@@ -61,7 +62,7 @@ class GradHooks:
             tensor.grad = None
         else:
             if gradient is not None and gradient is not installed:
-                tensor.grad = installed
+                assign_grad(tensor, installed)
             gradient = self._stashed.pop(index, None)
         if gradient is not None:
             grads.params[index].require_unchanged(gradient)

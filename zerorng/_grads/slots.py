@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from zerorng._compat.tensors import is_held_elsewhere, version_of
+from zerorng._compat.tensors import assign_grad, is_held_elsewhere, set_grad_dtype, version_of
 from zerorng._grads.params import ParamTable
 from zerorng._grads.placeholder import Owner, Placeholder
 
@@ -45,7 +45,7 @@ class GradSlots:
             self._made.append(None)
             self.installed.append(None)
             if param.dtype == torch.float16 and param.tensor.is_leaf:
-                param.tensor.grad_dtype = None  # GradScaler refuses to unscale a float16 gradient.
+                set_grad_dtype(param.tensor, None)  # GradScaler refuses to unscale a float16 gradient.
 
     def install(self, index: int) -> None:
         """Put the placeholder in a parameter's slot."""
@@ -54,7 +54,8 @@ class GradSlots:
             tensor = self._tensors[index]
             dtype = torch.float32 if tensor.dtype == torch.float16 else tensor.dtype
             placeholder = self._made[index] = Placeholder(tensor, dtype, self._owner, index)
-        self._tensors[index].grad = self.installed[index] = placeholder
+        assign_grad(self._tensors[index], placeholder)
+        self.installed[index] = placeholder
 
     def install_if_empty(self, indices: Iterable[int]) -> None:
         """Install placeholders, except where the program has made a change that is yet to be scanned."""
@@ -123,12 +124,12 @@ class GradSlots:
         for tensor in self._tensors:
             is_half = tensor.dtype == torch.float16 and tensor.is_leaf
             if is_half and (tensor.grad is None or tensor.grad.dtype == tensor.dtype):
-                tensor.grad_dtype = tensor.dtype
+                set_grad_dtype(tensor, tensor.dtype)
 
     def _restore(self, index: int, grad: Placeholder) -> None:
         if grad is self.installed[index] or self._is_released:
             return
-        self._tensors[index].grad = self.installed[index]
+        assign_grad(self._tensors[index], self.installed[index])
         if grad.base is not self.installed[index]:
             raise RuntimeError(
                 f"The .grad of {self._params[index].name} was set to a gradient that has been cleared, or to another "

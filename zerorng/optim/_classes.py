@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from zerorng._compat.optimizers import step_without_hooks
+from zerorng._compat.optimizers import Muon, step_without_hooks
 from zerorng.optim._options import ELEMENTS, TENSORS
 from zerorng.optim._state_format import StateFormat
 
 _optim = torch.optim
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
 _KNOWN: dict[type, str] = {getattr(_optim, name): ELEMENTS for name in _ELEMENTWISE}
-_KNOWN |= {_optim.Adafactor: TENSORS, _optim.Muon: TENSORS}
+_KNOWN |= {_optim.Adafactor: TENSORS, Muon: TENSORS}
 _KNOWN_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 REFUSED = {
     _optim.LBFGS: "LBFGS can't be sharded: it searches along one direction over all parameters, and keeps one history "

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
+from zerorng._compat import optimizers
 from zerorng.optim._sharded import ShardedOptimizer
 
 
@@ -72,5 +73,5 @@ class Adafactor(_Named, torch_class=torch.optim.Adafactor):
     """`torch.optim.Adafactor`, sharded."""
 
 
-class Muon(_Named, torch_class=torch.optim.Muon):
+class Muon(_Named, torch_class=optimizers.Muon):
     """`torch.optim.Muon`, sharded."""
