@@ -13,6 +13,7 @@ def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.
 
 
@@ -44,9 +45,6 @@ class _Inert(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
-
-
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def owns_its_memory(tensor: torch.Tensor) -> bool:
