@@ -4,12 +4,13 @@ TORCH ?= torch==2.13.0
 SUITES ?= step
 PROGRAMS ?= 2000
 SCRIPTS ?= 1000
+SIGNALS ?= 50
 TRANSPORTS := shared_memory sockets process_group
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
-.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-scripts lint bench clean
+.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-scripts sweep-signals lint bench clean
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
@@ -27,6 +28,9 @@ $(addprefix sweep-,$(TRANSPORTS)): sweep-%: .venv/has-dev
 
 sweep-scripts: .venv/has-dev
 	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential
+
+sweep-signals: .venv/has-dev
+	ZERORNG_SIGNALS=$(SIGNALS) $(BIN)/python -m pytest -s tests/checkpoint/test_preemption.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

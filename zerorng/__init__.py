@@ -9,6 +9,7 @@ from zerorng._checkpoint.saving import BackgroundSave, save, save_in_background
 from zerorng._engine.microbatches import Microbatches, microbatches
 from zerorng._errors import NonFiniteGradientError, PeerError, PeerTimeoutError, RankMismatchError
 from zerorng._layout import Layout
+from zerorng._signals import StopOnSignal
 from zerorng._startup import broadcast_module, init
 from zerorng.optim._convert import shard
 from zerorng.optim._join import join
@@ -26,6 +27,7 @@ __all__ = [
     "PeerTimeoutError",
     "RankMismatchError",
     "ShardedOptimizer",
+    "StopOnSignal",
     "broadcast_module",
     "comm",
     "data",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import sys
 import time
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def main() -> None:
         done = zerorng.load(path, **state)["step"]
     say(f"starting after step {done}, world size {layout.world_size}")
 
+    stop = zerorng.StopOnSignal()  # A kill costs the steps since the last save. SIGTERM or Ctrl-C costs none.
     for step in range(done + 1, options.steps + 1):
         loop = zerorng.microbatches(MICROBATCHES)
         for _ in loop:
@@ -53,10 +55,12 @@ def main() -> None:
         optimizer.zero_grad()
         scheduler.step()
         time.sleep(options.pause)
-        if step % options.save_every == 0:
+        if step % options.save_every == 0 or stop.requested:
             zerorng.save(options.out / f"step-{step}", **state, step=step)
             zerorng.prune_checkpoints(options.out, keep=2)
             say(f"saved step {step}, world size {layout.world_size}, loss {loop.means['loss']:.4f}")
+        if stop.signal:
+            sys.exit(128 + stop.signal)  # Not 0, which would tell torchrun that the job is done.
     say(f"weights {weight_hash(model)}")
 
 

@@ -12,7 +12,7 @@ from examples.finetune.data import cut_into_blocks
 from examples.finetune.meter import Meter
 from examples.finetune.options import parse
 from examples.gpt.options import leave
-from zerorng.integrations.transformers import Trainer
+from zerorng.integrations.transformers import SaveOnSignal, Trainer
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -49,9 +49,11 @@ def main(arguments: list[str] | None = None) -> None:
         report_to=[],
     )
     meter = Meter()
-    trainer = (transformers.Trainer if options.stock else Trainer)(  # The class is the only difference.
+    trainer = (transformers.Trainer if options.stock else Trainer)(
         model, settings, transformers.default_data_collator, train, validation, tokenizer, callbacks=[meter]
     )
+    if not options.stock:
+        trainer.add_callback(SaveOnSignal())  # After SIGTERM or Ctrl-C, --resume goes on from the same step.
 
     trainer.train(resume_from_checkpoint=options.resume)
     results = meter.summary() | {"ranks": settings.world_size, "device": settings.device.type}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import json
-import signal
+import sys
 import warnings
 
 import torch.distributed as dist
@@ -17,6 +18,8 @@ from examples.gpt.train import Trainer
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The sample or a path may have letters that it can't encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = parse(arguments)
     warnings.filterwarnings("ignore", "PYTHONHASHSEED")  # Nothing here depends on the order of a set.
     try:
@@ -36,8 +39,8 @@ def main(arguments: list[str] | None = None) -> None:
     say(f"Model: {sum(p.numel() for p in model.parameters()):,} parameters in {options.dtype}")
     say(f"Ranks: {layout.dp_size} replica(s) x {layout.tp_size} tensor rank(s), on {layout.device.type}")
     say(f"Folder: {folder.path}" + (f", resuming after step {len(losses)}" if losses else ""))
-    if not trainer.train(folder):
-        leave(f"Saved after step {len(losses)}. Run the same command to go on.", 128 + signal.SIGTERM)
+    if caught := trainer.train(folder):
+        leave(f"Saved after step {len(losses)}. Run the same command to go on.", 128 + caught)
 
     model.eval()
     memory = report.memory_table(trainer.optimizer, layout)

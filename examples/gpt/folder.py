@@ -1,19 +1,15 @@
-"""A run's folder, and stopping so that the run can go on from it."""
+"""A run's folder, with the checkpoint that the run can go on from."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import signal
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import zerorng
 from examples.gpt.options import SETTINGS
-from examples.gpt.report import summed_over_ranks
 from examples.gpt.text import Corpus
 
 
@@ -49,24 +45,3 @@ class RunFolder:
     def finish(self, state: dict[str, Any], losses: list[float]) -> None:
         zerorng.save(self._unfinished.with_name("final"), **state, losses=losses, settings=self.settings)
         zerorng.prune_checkpoints(self._unfinished.parent, keep=1)
-
-
-class StopRequest:
-    """Notes SIGTERM. Ranks get it at different moments, or only one gets it, so they vote after each step."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._is_asked = device, False
-
-    def __enter__(self) -> StopRequest:
-        self._outer_handler = signal.signal(signal.SIGTERM, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        signal.signal(signal.SIGTERM, self._outer_handler)
-
-    def _note(self, *_: object) -> None:
-        self._is_asked = True
-
-    def agreed(self) -> bool:
-        """Whether any rank has been asked to stop. All ranks get the same answer."""
-        return bool(summed_over_ranks(torch.tensor(int(self._is_asked), device=self._device)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import time
 from argparse import Namespace
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 import zerorng
-from examples.gpt.folder import RunFolder, StopRequest
+from examples.gpt.folder import RunFolder
 from examples.gpt.model import GPT, GPTConfig, split_over
 from examples.gpt.text import Corpus
 
@@ -58,22 +59,21 @@ class Trainer:
         self.scheduler.step()
         return loop.means["loss"]
 
-    def train(self, folder: RunFolder) -> bool:
-        """Take the steps that are left. Returns False if SIGTERM came first; the run is then saved."""
+    def train(self, folder: RunFolder) -> signal.Signals | None:
+        """Take the steps that are left. If a signal comes first, save the run and return the signal."""
         options, losses = self.options, self.losses
         step_tokens = options.microbatches * options.microbatch_size * options.context
         first_step, start = len(losses), time.perf_counter()
         bar = tqdm(total=options.steps, initial=first_step, unit="step", disable=not self.layout.is_main)
-        with bar, StopRequest(self.layout.device) as stop:
+        with bar, zerorng.StopOnSignal() as stop:
             while len(losses) < options.steps:
                 losses.append(self.step())
                 rate = (len(losses) - first_step) * step_tokens / (time.perf_counter() - start)
                 bar.set_postfix_str(f"loss {losses[-1]:.3f}, {rate:,.0f} tokens/s", refresh=False)
                 bar.update()
-                stopping = stop.agreed()
                 is_due = options.save_every and len(losses) % options.save_every == 0
-                if stopping or is_due or len(losses) == options.steps:
+                if stop.requested or is_due or len(losses) == options.steps:
                     folder.save_checkpoint(self.state, losses)
-                if stopping:
-                    return False
-        return True
+                if stop.requested:  # True on all ranks after the same step, whichever got the signal.
+                    break
+        return stop.signal

@@ -90,14 +90,15 @@ def test_under_plain_python_it_learns_and_reports(unbroken):
     assert os.listdir(folder / "checkpoints") == ["final"]
 
 
-def interrupted(arguments, rank, step, how):
+def interrupted(arguments, rank, step, how, times=1):
     """Run the example, and have one rank signal itself in the middle of a step. Returns the steps that it took."""
     take_step, taken = Trainer.step, []
 
     def step_and_signal(trainer):
         taken.append(len(trainer.losses) + 1)
         if (dist.get_rank(), taken[-1]) == (rank, step):
-            signal.raise_signal(how)
+            for _ in range(times):
+                signal.raise_signal(how)
         return take_step(trainer)
 
     Trainer.step = step_and_signal
@@ -128,7 +129,7 @@ def test_a_run_resumes_at_another_tensor_parallel_size(unbroken, tmp_path):
 def aborted(arguments, step):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     with pytest.raises(KeyboardInterrupt):
-        interrupted(arguments, 0, step, signal.SIGINT)
+        interrupted(arguments, 0, step, signal.SIGINT, times=2)
 
 
 def test_sigterm_to_torchrun_saves(tmp_path):
@@ -141,6 +142,19 @@ def test_sigterm_to_torchrun_saves(tmp_path):
         output = job.communicate()[0]
     assert output.count("Saved after step") == 1, output
     assert os.listdir(tmp_path / "checkpoints") == ["unfinished"]
+
+
+def polish_to_an_ascii_terminal(folder):
+    (folder / "żółw.txt").write_text("Zażółć gęślą jaźń, źdźbło żółte. " * 60, encoding="utf-8")
+    sys.stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    main([*SMALL, "--steps=2", f"--data={folder / 'żółw.txt'}", f"--out={folder}"])
+    return sys.stdout.buffer.getvalue().decode("ascii")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (output,) = run_ranks(1, polish_to_an_ascii_terminal, tmp_path)
+    assert "\\u017c" in output.partition("Sample:")[2] and "Weight hash" in output
+    assert os.listdir(tmp_path / "checkpoints") == ["final"]
 
 
 def test_under_torchrun_a_bad_file_gets_one_line(tmp_path):

@@ -1,8 +1,10 @@
 """Importing a framework takes seconds, so each file runs all its scenarios in one pair of ranks."""
 
 import functools
+import itertools
 import os
 import random
+import signal
 import warnings
 from pathlib import Path
 
@@ -73,6 +75,17 @@ def with_warnings(function):
         return record | {"warnings": [str(warning.message) for warning in caught]}
 
     return recording
+
+
+def signal_in_forward(model, rank, number):
+    """Have one rank get SIGTERM in the model's forward pass of that number, counted from 1 while it trains."""
+    passes = itertools.count(1)
+
+    def hook(module, _):
+        if module.training and (dist.get_rank(), next(passes)) == (rank, number):
+            signal.raise_signal(signal.SIGTERM)
+
+    model.register_forward_pre_hook(hook)
 
 
 def weights_of(model):

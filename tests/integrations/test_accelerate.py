@@ -59,9 +59,13 @@ def train(
     scaler=False,
     sampler=None,
     seed=3,
+    stop=None,
     **arguments,
 ):
-    """The loop of Accelerate's manual, for two epochs. `save` and `resume` are (folder, epoch, batches done)."""
+    """The loop of Accelerate's manual, for two epochs. `save` and `resume` are (folder, epoch, batches done).
+
+    With a `stop`, rank 1 gets a signal in its third batch, and the loop then saves to the folder of `save` and ends.
+    """
     save, resume = arguments.pop("save", None), arguments.pop("resume", None)
     accelerator = fresh(kind, **arguments)
     if scaler:  # Accelerate makes one only on a GPU.
@@ -77,6 +81,8 @@ def train(
         model, loader = accelerator.prepare(model, loader)
     else:
         optimizer, model, loader, scheduler = accelerator.prepare(optimizer, model, loader, scheduler)
+    if stop:
+        support.signal_in_forward(bare, rank=1, number=3)
     first_epoch, skipped = resume[1:] if resume else (0, 0)
     if resume:
         accelerator.load_state(resume[0])
@@ -100,6 +106,9 @@ def train(
             record["seen"] += numbers.tolist()
             if save and save[1:] == (epoch, done):
                 accelerator.save_state(save[0])
+            if stop and stop.requested:
+                accelerator.save_state(save[0])
+                return {"stopped": (epoch, done)}
         skipped = 0
     return record | {
         "weights": support.weights_of(bare),
@@ -165,7 +174,11 @@ def resumed(folder):
     dist.barrier()
     crossed = [train(kind, adamw, resume=(folder / "stock", 1, 0), sampler=range(48)) for kind in KINDS]
     again = train(Accelerator, **way, resume=(folder / "a", 0, 4), seed=99)
-    return {"unbroken": unbroken, "again": again, "crossed": crossed}
+    with zerorng.StopOnSignal() as stop:
+        stopped = train(Accelerator, **way, stop=stop, save=(folder / "signalled",))["stopped"]
+    dist.barrier()
+    signalled = stopped, train(Accelerator, **way, resume=(folder / "signalled", *stopped))
+    return {"unbroken": unbroken, "again": again, "crossed": crossed, "signalled": signalled}
 
 
 KINDS = (Accelerator, accelerate.Accelerator)
@@ -174,6 +187,13 @@ KINDS = (Accelerator, accelerate.Accelerator)
 def test_a_resume_in_mid_epoch_matches_with_dropout_on(results):
     for runs in results["resumed"]:
         support.assert_continues(runs["again"], runs["unbroken"])
+
+
+def test_a_signal_to_one_rank_stops_all_when_the_accumulation_is_over(results):
+    for runs in results["resumed"]:
+        stopped, again = runs["signalled"]
+        assert stopped == (0, 4)
+        support.assert_continues(again, runs["unbroken"])
 
 
 def test_it_resumes_from_a_stock_checkpoint(results):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import signal
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from lightning.pytorch.loggers import CSVLogger  # noqa: E402
 from lightning.pytorch.plugins import MixedPrecision  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 
-from zerorng.integrations.lightning import Strategy  # noqa: E402
+from zerorng.integrations.lightning import SaveOnSignal, Strategy  # noqa: E402
 
 scenarios = support.Scenarios()
 KINDS = (Strategy, DDPStrategy)
@@ -189,6 +190,31 @@ def resumed(folder):
     runs["thawed"] = train(Strategy, dropout=0.5, **thawing())
     runs["thawed again"] = train(Strategy, dropout=0.5, **thawing(), resume=folder / "thawed/1.ckpt")
     return runs
+
+
+class Signalled(Module):
+    def __init__(self, build, dropout):
+        super().__init__(build, dropout)
+        support.signal_in_forward(self.net, rank=1, number=5)
+
+
+@scenarios.on_two_ranks
+def signalled(folder):
+    """The step that follows the signal is the epoch's last. Lightning can't resume a plain loader in mid-epoch."""
+    path, heard = folder / "signalled.ckpt", []
+    signal.signal(signal.SIGUSR1, lambda number, _: heard.append(number))
+    with pytest.raises(SystemExit) as stop:
+        train(Strategy, **CLIPPED, dropout=0.5, module=Signalled, callbacks=[SaveOnSignal(path)])
+    signal.raise_signal(signal.SIGUSR1)
+    assert heard == [signal.SIGUSR1]
+    step = torch.load(path, weights_only=False)["global_step"]
+    return stop.value.code, step, train(Strategy, **CLIPPED, dropout=0.5, resume=path, callbacks=[SaveOnSignal(path)])
+
+
+def test_a_signal_to_one_rank_saves_a_run_that_goes_on_as_the_unbroken_one(results):
+    for (status, step, again), runs in zip(results["signalled"], results["resumed"], strict=True):
+        assert (status, step) == (143, 2)
+        support.assert_continues(again, runs["unbroken"])
 
 
 def test_a_resume_matches_with_dropout_on(results):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import signal
 from unittest import mock
 
 import pytest
@@ -181,6 +182,26 @@ def resumed(folder):
 def test_a_resume_matches_with_dropout_on(results, name):
     for runs in results["resumed"]:
         support.assert_continues(runs[name], runs["unbroken"])
+
+
+@scenarios.on_two_ranks
+def signalled(folder):
+    from zerorng.integrations.transformers import SaveOnSignal
+
+    trainer, handler = build(folder / "signalled", **RESUMED), signal.getsignal(signal.SIGTERM)
+    trainer.add_callback(SaveOnSignal())
+    support.signal_in_forward(trainer.model, rank=1, number=3)
+    with pytest.raises(SystemExit) as stop:
+        trainer.train()
+    assert signal.getsignal(signal.SIGTERM) == handler
+    (saved,) = (folder / "signalled").iterdir()
+    return stop.value.code, saved.name, run(build(folder / "again", **RESUMED), saved)
+
+
+def test_a_signal_to_one_rank_saves_a_run_that_goes_on_as_the_unbroken_one(results):
+    for (status, name, again), runs in zip(results["signalled"], results["resumed"], strict=True):
+        assert (status, name) == (143, "checkpoint-2")
+        support.assert_continues(again, runs["unbroken"])
 
 
 def test_it_resumes_from_a_stock_checkpoint(results):

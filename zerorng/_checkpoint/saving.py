@@ -12,6 +12,7 @@ from typing import Any
 
 from zerorng._checkpoint.collective import CollectiveCall
 from zerorng._checkpoint.errors import CheckpointError
+from zerorng._checkpoint.interruptions import minding_interruptions
 from zerorng._checkpoint.writer import Save
 from zerorng._messages import logger, warn
 from zerorng.comm._control.channel import Channel
@@ -19,6 +20,7 @@ from zerorng.comm._control.endpoint import CLOSE
 from zerorng.comm._control.registry import open_channel
 
 _LEAST_TIMEOUT_S = 1800.0
+_SAVE, _IN_BACKGROUND = "zerorng.save()", "zerorng.save_in_background()"
 _OUTCOME = "Earlier checkpoints are intact."
 _latest: BackgroundSave | None = None
 
@@ -29,8 +31,9 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     An object with `state_dict` is saved by its state; anything else must be a plain value. When the call returns
     the checkpoint is on the disk. Until then `path` holds what it held before, whatever happens.
     """
-    call = CollectiveCall.enter("zerorng.save()", _OUTCOME)
-    Save(call, path, objects, first=_report_last_failure).finish(call)
+    with minding_interruptions(_SAVE):
+        call = CollectiveCall.enter(_SAVE, _OUTCOME)
+        Save(call, path, objects, first=_report_last_failure).finish(call)
 
 
 def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> BackgroundSave:
@@ -40,8 +43,9 @@ def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> Backg
     called, the next save warns of that. If there is no next save, the program ends with status 1.
     """
     global _latest
-    call = CollectiveCall.enter("zerorng.save_in_background()", _OUTCOME)
-    begun = Save(call, path, objects, first=_report_last_failure)
+    with minding_interruptions(_IN_BACKGROUND):
+        call = CollectiveCall.enter(_IN_BACKGROUND, _OUTCOME)
+        begun = Save(call, path, objects, first=_report_last_failure)
     try:
         call.run(begun.copy)
         channel = _channel_beside(call)

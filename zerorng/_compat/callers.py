@@ -1,4 +1,4 @@
-"""Every look at a call stack: two that tell released programs apart, and two at where a rank is."""
+"""Every look at a call stack: two that tell released programs apart, and the rest at where a rank is."""
 
 from __future__ import annotations
 
@@ -46,6 +46,27 @@ def program_line() -> str:
         name, frame = frame.f_code.co_name, frame.f_back
         callee = callee if name in ("wrapper", "inner", "decorate_context") else f", in {name}()"
     return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}{callee}"
+
+
+def interrupted_modules() -> list[str] | None:
+    """If a signal handler is calling us, the modules of the calls that it has interrupted; else None."""
+    frame = inspect.currentframe()
+    while frame is not None and not _is_signal_handler(frame):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    modules = []
+    while (frame := frame.f_back) is not None:
+        modules.append(frame.f_globals.get("__name__") or "")
+    return modules
+
+
+def _is_signal_handler(frame: FrameType) -> bool:
+    """A handler's arguments include the frame that seems to have called it."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    extra = values.get(rest or "")
+    arguments = [*map(values.get, names), *(extra if isinstance(extra, tuple) else ())]
+    return frame.f_back is not None and any(argument is frame.f_back for argument in arguments)
 
 
 def _frames_in(module: str, depth: int = sys.maxsize) -> Iterator[FrameType]:

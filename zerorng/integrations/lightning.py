@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from zerorng import rng
+from zerorng._signals import StopOnSignal, check_signals
 from zerorng.integrations._extras import importing
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
@@ -18,10 +20,10 @@ from zerorng.rng import _generators
 
 with importing("lightning", "lightning"):
     from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-    from lightning.pytorch import Trainer
+    from lightning.pytorch import Callback, Trainer
     from lightning.pytorch.strategies import DDPStrategy
 
-__all__ = ["Strategy"]
+__all__ = ["SaveOnSignal", "Strategy"]
 
 _RANDOM_STATES = "zerorng_random_states"  # in a checkpoint
 _ENDED = "The fit() that this optimizer belonged to has ended. Build a new optimizer in configure_optimizers()."
@@ -132,6 +134,43 @@ class Strategy(DDPStrategy):
 
     def _sharded_optimizers(self) -> list[ShardedOptimizer]:
         return [optimizer for optimizer in self.optimizers if isinstance(optimizer, ShardedOptimizer)]
+
+
+class SaveOnSignal(Callback):
+    """A callback for zerorng's strategy: at a signal to any rank, finish the step, save a checkpoint and exit.
+
+    It saves to the file `path`, and takes the `signals` of `zerorng.StopOnSignal`. The exit is a `SystemExit` of 128
+    plus the signal's number.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *signals: int) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"SaveOnSignal takes the checkpoint's path first, not {path!r}.")
+        self._path, self._signals = os.fspath(path), check_signals(signals)
+        self._stops: list[StopOnSignal] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Start catching signals, before any loader has workers."""
+        self._stops.append(StopOnSignal(*self._signals))
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Take them again. Lightning has set handlers in between, which would start collectives in mid-step."""
+        self._stops.append(StopOnSignal(*self._signals))
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """The news comes only with a step, so no accumulated gradient is left behind."""
+        if (caught := self._stops[-1].signal) is not None:
+            trainer.save_checkpoint(self._path, weights_only=False)
+            raise SystemExit(128 + caught)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """Put the old handlers back."""
+        while self._stops:
+            self._stops.pop().close()
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        """Put the old handlers back."""
+        self.on_fit_end(trainer, pl_module)
 
 
 class _ForwardPass(torch.nn.Module):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from zerorng._messages import warn
+from zerorng._signals import StopOnSignal, check_signals
 from zerorng.integrations._extras import importing
 from zerorng.integrations._options import check_options
 
@@ -19,9 +20,50 @@ with importing("transformers", "transformers", "accelerate"):
 
     from zerorng.integrations.accelerate import Accelerator, _refuse_rivals
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+__all__ = ["SaveOnSignal", "Seq2SeqTrainer", "Trainer"]
 
 _OPTIMS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
+
+
+class SaveOnSignal(transformers.TrainerCallback):
+    """A callback for zerorng's Trainer: at a signal to any rank, finish the step, save a checkpoint and exit.
+
+    It takes the `signals` of `zerorng.StopOnSignal`. The exit is a `SystemExit` of 128 plus the signal's number.
+    """
+
+    def __init__(self, *signals: int) -> None:
+        self._signals = check_signals(signals)
+        self._stop: StopOnSignal | None = None
+        self._exit_status: int | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Start catching signals."""
+        if args.save_only_model:
+            raise ValueError("SaveOnSignal could not save a run to resume with save_only_model=True. Leave that out.")
+        self._close()
+        self._stop, self._exit_status = StopOnSignal(*self._signals), None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Ask for a checkpoint, and for no evaluation before it: time may be short."""
+        if self._stop is not None and (caught := self._stop.signal) is not None:
+            control.should_save, control.should_evaluate, self._exit_status = True, False, 128 + caught
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Exit once every rank has written its part. A launcher ends them all as soon as one has left."""
+        if self._exit_status is not None:
+            if args.world_size > 1:
+                torch.distributed.barrier()
+            self._close()
+            raise SystemExit(self._exit_status)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Put the old handlers back."""
+        self._close()
+
+    def _close(self) -> None:
+        if self._stop is not None:
+            self._stop.close()
+            self._stop = None
 
 
 class Trainer(transformers.Trainer):
@@ -73,6 +115,9 @@ class Trainer(transformers.Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, SaveOnSignal):  # No event tells it of an exception.
+                    callback._close()
             if self.model is not None:
                 self.model.zero_grad()
 
