@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from zerorng._compat.self_check import check_compiler
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -17,6 +19,7 @@ def outside_compiler(function: _Function) -> _Function:
 
 def never_compile(function: Callable[..., Any]) -> None:
     """Keep the compiler out of a hook and all that it calls. Unlike `outside_compiler`, it costs nothing a call."""
+    check_compiler()
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 

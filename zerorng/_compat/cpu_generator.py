@@ -25,6 +25,17 @@ def cpu_state(key: str, initial_seed: int) -> torch.Tensor:
     return torch.frombuffer(state, dtype=torch.uint8)
 
 
+def has_known_layout() -> bool:
+    """Whether a generator takes a state that was made here, and draws from it what torch always has."""
+    generator = torch.Generator()
+    try:
+        generator.set_state(cpu_state("self-check", 5))
+    except RuntimeError:
+        return False
+    drawn = torch.randint(2**16, (3,), generator=generator, device="cpu").tolist()
+    return generator.initial_seed() == 5 and drawn == [40244, 56762, 47026]
+
+
 def with_initial_seed(state: torch.Tensor, initial_seed: int) -> torch.Tensor:
     """A copy of `state` that draws the same numbers and reports another `initial_seed()`."""
     copy = bytearray(state.numpy().data)
