@@ -88,18 +88,6 @@ def test_the_innermost_launcher_counts(environment, expected):
     assert (found and found[1:]) == expected
 
 
-@pytest.mark.parametrize(("current", "can_join", "expected"), [(0, True, 5), (3, True, None), (0, False, None)])
-def test_slurms_local_rank_picks_a_device_only_for_a_script_that_has_not(current, can_join, expected):
-    environment = {"SLURM_NTASKS": "8", "SLURM_PROCID": "5", "SLURM_LOCALID": "5"} | (
-        meeting_place() if can_join else {}
-    )
-    with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch("torch.accelerator.current_device_index", lambda: current),
-    ):
-        assert _launch.local_rank() == expected
-
-
 def test_init_refuses_half_of_torchruns_variables(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"WORLD_SIZE=2.* without MASTER_ADDR, MASTER_PORT, RANK"):

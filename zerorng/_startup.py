@@ -18,7 +18,8 @@ from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.differences import all_or_none
 from zerorng.comm._control.registry import open_channel, set_default_timeout, world_channel
-from zerorng.comm._launch import join_launch, local_rank
+from zerorng.comm._devices import device_index, warn_if_shared
+from zerorng.comm._launch import join_launch
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes, parse_timeout
 from zerorng.optim import _topology
 from zerorng.rng import _hooks as rng_hooks
@@ -65,6 +66,8 @@ def init(
     join_launch(chosen, timeout_s, is_asked=True)
     set_default_timeout(timeout_s)
     seed, is_given = _agree(seed, tensor_parallel, mesh, deterministic, draws, keep_seed)
+    is_named = device is not None and torch.device(device).index is not None
+    warn_if_shared(world_channel(), None if is_named else chosen, "zerorng.init()")
 
     rank, size = _layout.world()
     if mesh is None and dist.is_initialized():
@@ -114,15 +117,7 @@ def _choose_device(device: torch.device | str | None, mesh: DeviceMesh | None) -
     if chosen.type == "cpu":
         return chosen
     if chosen.index is None:
-        count = torch.accelerator.device_count()
-        wanted = local_rank() if count > 1 else 0
-        index = torch.accelerator.current_device_index() if wanted is None else wanted
-        if index >= count:
-            raise ValueError(
-                f"This rank needs {chosen.type}:{index}, but the host has {count} such devices. "
-                'Start one rank a device, or pass device="cpu".'
-            )
-        chosen = torch.device(chosen.type, index)
+        chosen = torch.device(chosen.type, device_index(chosen.type))
     torch.accelerator.set_device_index(chosen)
     return chosen
 

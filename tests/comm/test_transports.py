@@ -101,22 +101,3 @@ def test_a_caller_without_the_jobs_token_gets_nothing():
             caller.sendall(greeting)
             assert caller.recv(1) == b""
     assert len(twins.optimizer.state_dict()["state"]) == 6
-
-
-@pytest.mark.parametrize(
-    ("hosts", "named", "expected"), [(1, "", "127.0.0.1"), (2, "", "192.0.2.1"), (2, "ib", "192.0.2.2")]
-)
-def test_the_control_address_is_loopback_only_on_one_host(monkeypatch, hosts, named, expected):
-    """The interfaces are made up, and nothing is bound or sent."""
-    interfaces = {"lo": "127.0.0.1", "eth0": "192.0.2.1", "ib0": "192.0.2.2"}
-    entries = {name: [mock.Mock(family=socket.AF_INET, address=address)] for name, address in interfaces.items()}
-    monkeypatch.setattr("psutil.net_if_addrs", lambda: entries)
-    monkeypatch.setattr("psutil.net_if_stats", lambda: dict.fromkeys(interfaces, mock.Mock(isup=True)))
-    job = {
-        "MASTER_ADDR": "127.0.1.1",
-        "LOCAL_WORLD_SIZE": "2",
-        "WORLD_SIZE": str(2 * hosts),
-        "NCCL_SOCKET_IFNAME": named,
-    }
-    with mock.patch.dict(os.environ, job, clear=True):
-        assert wire.reachable_address() == expected

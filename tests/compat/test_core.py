@@ -54,8 +54,7 @@ def test_distributed_checkpoint_is_recognised_from_inside_a_state_dict_hook():
 def test_groups():
     assert distributed.group_timeout(None) == timedelta(seconds=60)
     assert distributed.group_timeout(dist.new_group(timeout=timedelta(seconds=77))) == timedelta(seconds=77)
-    store = dist.PrefixStore("test", distributed.default_store())
-    group = distributed.unlisted_group(store, 1 - dist.get_rank(), 2, "cpu", timedelta(seconds=30))
+    group = distributed.unlisted_group("test", 1 - dist.get_rank(), 2, "cpu", timedelta(seconds=30))
     assert distributed.listed_group_count() == 2 and distributed.group_timeout(group) == timedelta(weeks=1)
     dist.broadcast(value := torch.tensor(dist.get_rank()), group_src=0, group=group)
     assert value.item() == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import sys
+import traceback
 from datetime import timedelta
 from typing import Any, cast
 
@@ -17,6 +18,14 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def store_host() -> str:
+    """The host that serves the default group's store, if that is a TCP one, or else ""."""
+    store: Any = default_store() if dist.is_initialized() else None
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return str(getattr(store, "host", ""))
+
+
 def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
     """The timeout that a process group was made with."""
     group = group or dist.group.WORLD
@@ -27,7 +36,22 @@ def group_timeout(group: dist.ProcessGroup | None) -> timedelta:
     return dist.constants.default_pg_timeout
 
 
-def accelerator_type(group: dist.ProcessGroup) -> str | None:
+def set_group_timeout(group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+    """Change the timeout of a group's later collectives. torch 2.8 has no public way."""
+    if hasattr(group, "set_timeout"):
+        group.set_timeout(timeout)
+    else:
+        group._get_backend(device)._set_default_timeout(timeout)
+
+
+def real_cause(error: BaseException) -> BaseException:
+    """What a collective raised. torch's logger of errors hides that with one of its own, if the group is unlisted."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_loggers = any(frame.f_code.co_name == "_get_msg_dict" for frame in frames)
+    return error.__context__ if is_loggers and error.__context__ is not None else error
+
+
+def accelerator_type(group: dist.ProcessGroup | None) -> str | None:
     """The type of accelerator for which a listed group has a backend of the accelerator's own, such as NCCL."""
     if not torch.accelerator.is_available():
         return None
@@ -35,19 +59,21 @@ def accelerator_type(group: dist.ProcessGroup) -> str | None:
     return next((kind for kind, backend in pairs if kind != "cpu" and backend not in ("gloo", "mpi", "fake")), None)
 
 
-def unlisted_group(store: dist.Store, rank: int, size: int, device_type: str, timeout: timedelta) -> dist.ProcessGroup:
+def unlisted_group(name: str, rank: int, size: int, device_type: str, timeout: timedelta) -> dist.ProcessGroup:
     """A gloo or NCCL group that torch does not keep in its registry: only its members take part in making it.
 
     With gloo, `timeout` bounds connecting, and operations get a week, because the caller keeps their time.
     With NCCL it is the watchdog's limit, and the first collective connects, without any.
     """
     backend: Any
+    store = dist.PrefixStore(name, default_store())
     if device_type == "cpu":
         kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout)
         backend._set_default_timeout(timedelta(weeks=1))
     else:
-        options = dist.ProcessGroupNCCL.Options()
+        options: Any = dist.ProcessGroupNCCL.Options()
         options._timeout = timeout
+        options.group_name = name  # The watchdog's messages and the flight recorder show it.
         kind, backend = dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
@@ -93,4 +119,16 @@ def collectives_started() -> dict[str, int]:
                 backend = group._get_backend(device)
                 key = f"{group.group_name} {min(ranks)} {device.type} {type(backend).__name__}"
                 counts[key] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
+
+
+def accelerator_collectives_started(peers: frozenset[int]) -> dict[str, int]:
+    """As `collectives_started`, on accelerators alone, and for the groups that have one of these global ranks."""
+    counts = {}
+    for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
+        for device in getattr(group, "_device_types", ()) if not peers.isdisjoint(ranks) else ():
+            backend: Any = group._get_backend(device)
+            if device.type != "cpu" and not isinstance(backend, dist.ProcessGroupGloo):
+                with contextlib.suppress(RuntimeError):
+                    counts[f"{group.group_name} {next(iter(ranks))}"] = backend._get_sequence_number_for_group()
     return counts

@@ -18,6 +18,7 @@ from zerorng._protocol.coordinator import Coordinator
 from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Read, Reduce, Request, Step
 from zerorng.comm._control.channel import Channel, Withdrawn
+from zerorng.comm._devices import require_no_capture
 from zerorng.comm._state_server import find_server
 
 _DROPPED = (
@@ -129,6 +130,8 @@ class Engine:
 
         An assigned gradient that it `adopts` counts as one from a backward pass. Any other stays where it is.
         """
+        for grads in self.grads:
+            require_no_capture(grads.comms.device)
         coordinator, progress = self.coordinator, self.coordinator.progress
         found = [(grads, changes) for grads in self.grads if (changes := grads.slots.scan())]
         has_moved = not progress.is_beside(self._pending_since)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,8 +41,7 @@ class Collectives:
             flats = [as_bytes(tensor) for tensor in batch]
             data = flats[0] if len(flats) == 1 else torch.cat(flats)
             for part in data.split(self._chunk_bytes):
-                work = dist.broadcast(part, group_src=source, group=self._group(part), async_op=True)
-                self._finish(work, part, "a broadcast")
+                self._run("a broadcast", partial(dist.broadcast, group_src=source, async_op=True), part)
             for tensor, flat, received in zip(batch, flats, data.split([len(flat) for flat in flats]), strict=True):
                 if self._channel.group_rank != source and received.data_ptr() != tensor.data_ptr():
                     tensor.copy_(flat.copy_(received).view(tensor.dtype).view(tensor.shape))
@@ -68,16 +69,14 @@ class Collectives:
         if self._channel.size == 1:
             return rows
         received, sent = rows.new_empty(rows.shape), as_bytes(rows)
-        work = dist.all_to_all_single(as_bytes(received), sent, group=self._group(rows), async_op=True)
-        self._finish(work, rows, "a reduce-scatter")
+        self._run("a reduce-scatter", partial(dist.all_to_all_single, async_op=True), as_bytes(received), sent)
         return received
 
     def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
         if self._channel.size == 1:
             return own[None]
         rows = own.new_empty(self._channel.size, len(own))
-        work = all_gather_single(as_bytes(rows), as_bytes(own), self._group(own))
-        self._finish(work, own, "an all-gather")
+        self._run("an all-gather", all_gather_single, as_bytes(rows), as_bytes(own))
         return rows
 
     def _parts(self, rows: torch.Tensor) -> Iterator[slice]:
@@ -97,12 +96,10 @@ class Collectives:
         if batch:
             yield batch
 
-    def _group(self, tensor: torch.Tensor) -> dist.ProcessGroup:
-        return private_group(self._channel, tensor.device)
-
-    def _finish(self, work: dist.Work, tensor: torch.Tensor, what: str) -> None:
+    def _run(self, what: str, start: Callable[..., Any], *tensors: torch.Tensor) -> None:
+        device = tensors[0].device
         with self._channel.abort_on_error(what):
-            finish(work, tensor.device, self._channel, what)
+            finish(start(*tensors, group=private_group(self._channel, device)), device, self._channel, what)
 
 
 def _combine(rows: torch.Tensor, op: str) -> torch.Tensor:

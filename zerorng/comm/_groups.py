@@ -6,7 +6,7 @@ they would meet its own collectives in another order on each rank.
 
 from __future__ import annotations
 
-import ctypes
+import hashlib
 import math
 import threading
 import time
@@ -16,9 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zerorng._compat.distributed import default_store, listed_group_count, unlisted_group
+from zerorng._compat.distributed import listed_group_count, set_group_timeout, unlisted_group
+from zerorng.comm._control.addresses import steer_gloo
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSE, FAILURE, Endpoint
+from zerorng.comm._launch_order import LaunchOrder
+from zerorng.comm._shutdown import shutdown
 
 _GRACE = timedelta(seconds=30)  # A backend's watchdog comes after our own deadline, which can name the late rank.
 _ABORT_S = 10.0
@@ -33,6 +36,7 @@ class _PrivateGroups:
         self._by_kind: dict[str, dist.ProcessGroup] = {}
         self._watchdog_s: dict[str, float] = {}  # The longest timeout of any user of a group, if it is NCCL's.
         self._aborts: list[threading.Thread] = []
+        self._order = LaunchOrder(endpoint)
         endpoint.subscribe(FAILURE, self._abort)
         endpoint.subscribe(CLOSE, self._release)
 
@@ -43,7 +47,9 @@ class _PrivateGroups:
         if channel.timeout_s > self._watchdog_s[device.type]:
             # Only the watchdog can end a program that waits for a stalled peer in a read of its own, such as `item()`.
             self._watchdog_s[device.type] = channel.timeout_s
-            self._by_kind[device.type].set_timeout(timedelta(seconds=channel.timeout_s) + _GRACE)
+            set_group_timeout(self._by_kind[device.type], device, timedelta(seconds=channel.timeout_s) + _GRACE)
+        if device.type != "cpu":
+            self._order.note()
         return self._by_kind[device.type]
 
     def _abort(self) -> None:
@@ -61,14 +67,18 @@ class _PrivateGroups:
         while self._by_kind:
             kind, group = self._by_kind.popitem()
             if self._endpoint.failed:
-                # A group's destructor waits for work in flight, which a stalled peer will never finish.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+                shutdown.abandon(group)
+            elif kind != "cpu" and self._endpoint.is_exiting:
+                shutdown.add(group)
             elif kind != "cpu":
                 group.shutdown()
 
 
 def private_group(channel: Channel, device: torch.device) -> dist.ProcessGroup:
-    """The channel's group for tensors on `device`, whose ranks are the channel's group ranks. Collective at first."""
+    """The channel's group for tensors on `device`, whose ranks are the channel's group ranks.
+
+    Collective at first. Ask for it anew for each collective, which is how their order is watched.
+    """
     channel.endpoint.check()  # An aborted group would raise too, but without the cause.
     if channel.endpoint not in _groups:
         _groups[channel.endpoint] = _PrivateGroups(channel.endpoint)
@@ -77,11 +87,16 @@ def private_group(channel: Channel, device: torch.device) -> dist.ProcessGroup:
 
 def _make(channel: Channel, device: torch.device) -> dist.ProcessGroup:
     backend, timeout = dist.get_default_backend_for_device(device), timedelta(seconds=max(channel.timeout_s, 30.0))
+    if device.type == "cpu":
+        steer_gloo()
+    else:
+        shutdown.arm(channel.timeout_s)
     if backend == "nccl":  # NCCL's own wait for a missing rank can be neither timed nor aborted.
         channel.reduce(None, any, "the first use of NCCL")
     if device.type == "cpu" or backend == "nccl":
-        store = dist.PrefixStore(f"zerorng/{device.type}/{channel.endpoint.token}", default_store())
-        return unlisted_group(store, channel.group_rank, channel.size, device.type, timeout)
+        # The name is logged, and the token is a secret.
+        name = f"zerorng/{device.type}/{hashlib.sha256(channel.endpoint.token.encode()).hexdigest()[:16]}"
+        return unlisted_group(name, channel.group_rank, channel.size, device.type, timeout)
     members_only = channel.size < dist.get_world_size()
     channel.require_equal(
         listed_group_count() if members_only else 0,

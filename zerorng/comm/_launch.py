@@ -13,9 +13,11 @@ import torch.distributed as dist
 from zerorng._compat.distributed import has_had_process_group, spawn_index
 from zerorng._errors import PeerTimeoutError
 from zerorng._messages import logger, warn_once
+from zerorng.comm._control.addresses import steer_gloo
 from zerorng.comm._control.endpoint import PATIENCE_S
 from zerorng.comm._control.registry import has_connected
 from zerorng.comm._control.rendezvous import unused_part
+from zerorng.comm._shutdown import shutdown
 
 # Each launcher's variables for the size, the rank and the rank within the host. One that may run inside another comes
 # before it, as torchrun and mpirun do inside a Slurm job.
@@ -59,11 +61,10 @@ def find_launch() -> Launch | None:
     return Launch(evidence, rank, size, lacking)
 
 
-def local_rank() -> int | None:
-    """This process's number within its host: torchrun's, or that of a launcher whose job it is about to join."""
-    launch = None if dist.is_initialized() or spawn_index() is not None else find_launch()
-    is_free = launch is not None and not launch.lacking and not torch.accelerator.current_device_index()
-    return _first(2) if is_free else _number("LOCAL_RANK")
+def local_rank() -> tuple[str, int] | None:
+    """The variable that has this process's number within its host, and the number."""
+    rows = _VARIABLES if spawn_index() is None else _VARIABLES[:1]  # The others count the process that called spawn.
+    return next(((row[2], number) for row in rows if (number := _number(row[2])) is not None), None)
 
 
 def join_launch(device: torch.device, timeout_s: float | None, *, is_asked: bool) -> None:
@@ -114,9 +115,12 @@ def _start_process_group(rank: int, size: int, evidence: str, device: torch.devi
         notice.cancel()
     own = dist.get_default_backend_for_device(device)
     backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{own}"
+    steer_gloo()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout if timeout_s else None)
     if device.type == "cpu":
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    else:
+        shutdown.arm(timeout.total_seconds())
 
 
 def _has_had_job() -> bool:

@@ -19,10 +19,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zerorng._compat.distributed import accelerator_type
 from zerorng._errors import PeerError
 from zerorng._messages import logger
 from zerorng.comm._bytes import as_bytes
 from zerorng.comm._control import wire
+from zerorng.comm._control.addresses import reachable_address
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSE, EXIT, ROOT, Endpoint
 from zerorng.comm._control.wire import Connection
@@ -69,7 +71,7 @@ class StateServer:
         if channel.size == 1:
             return
         with channel.abort_on_error(_WHAT):
-            self._listener = wire.listen(wire.reachable_address())
+            self._listener = wire.listen(reachable_address())
             self._alarm, self._bell = map(wire.track, socket.socketpair())
         self._thread = threading.Thread(target=self._run, name="zerorng-state", daemon=True)
         self._thread.start()
@@ -146,7 +148,7 @@ class StateServer:
             self.release(optimizer_id)
         if not endpoint.pause(is_over, min(self._linger_s, 2.0)):
             logger.info("Rank %d stays until its peers end, in case they save.", endpoint.rank)
-            if dist.is_initialized():
+            if dist.is_initialized() and accelerator_type(None) is None:  # An accelerator's ends in _shutdown.py.
                 dist.destroy_process_group()  # Or a peer in a collective of the user's would wait for us.
             endpoint.pause(is_over, self._linger_s - 2.0)
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from zerorng._compat.distributed import real_cause
 from zerorng.comm._control.differences import different_calls, group_equal, require_equal
 from zerorng.comm._control.endpoint import ROOT, Endpoint
 
@@ -87,10 +88,13 @@ class Channel:
         """A stretch that no rank may leave alone: an exception in it, Ctrl-C included, fails the channel for all."""
         try:
             yield
-        except BaseException as error:
+        except BaseException as raised:
+            error = real_cause(raised)
             if isinstance(error, dist.DistBackendError):  # A peer's failure aborts NCCL, maybe in the middle of a call.
                 self.endpoint.explain(error)
             self.endpoint.abort(what, error)
+            if error is not raised:
+                raise error from error.__cause__
             raise
 
 

@@ -9,13 +9,15 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from zerorng._errors import PeerTimeoutError
-from zerorng._messages import name_ranks
+from zerorng._messages import logger, name_ranks
 from zerorng.comm._control import wire
+from zerorng.comm._control.addresses import allowed_ports, reachable_address
+from zerorng.comm._control.endpoint import PATIENCE_S
 from zerorng.comm._control.wire import Connection
 
 _ADVICE = (
     "Every rank must make this call. If all do, check that the hosts can reach each other over TCP, "
-    "and name their interface in GLOO_SOCKET_IFNAME."
+    "name their interface in GLOO_SOCKET_IFNAME, and behind a firewall give its open ports in ZERORNG_PORTS."
 )
 
 Met = tuple[str, dict[int, Connection]]  # The job's token, and this rank's connections by their peers' group ranks.
@@ -23,21 +25,26 @@ Met = tuple[str, dict[int, Connection]]  # The job's token, and this rank's conn
 
 def connect(store: dist.Store, key: str, ranks: tuple[int, ...], rank: int, timeout_s: float) -> Met:
     """Meet the other `ranks` through `key` in the store."""
-    host = wire.reachable_address()  # On every rank, so that all refuse an interface that is misnamed.
+    host, _ = reachable_address(), allowed_ports()  # On every rank, so that all refuse a bad setting.
     if rank == ranks[0]:
         return _accept(store, key, ranks, host, timeout_s)
-    deadline = time.monotonic() + timeout_s
-    pause_s = 0.002
-    while time.monotonic() < deadline:
+    start, pause_s = time.monotonic(), 0.002
+    problem, is_reported = "", False
+    while (waited_s := time.monotonic() - start) < timeout_s:
         # A restarted job may find the key of the attempt before it, until the new root overwrites it.
         if store.check([key]):
             root, token = json.loads(store.get(key))
-            with contextlib.suppress(OSError, ValueError):
+            try:
                 connection = Connection.dial(root, token, ranks.index(rank), min(timeout_s, 10.0))
                 if connection.receive() == "welcome":
                     return token, {0: connection}
+            except (OSError, ValueError) as error:
+                problem = f" Rank {rank} can't reach it at {root[0]}, port {root[1]} ({error})."
+        if problem and waited_s > PATIENCE_S and not is_reported:
+            is_reported = True
+            logger.warning("zerorng is still waiting for rank %d to connect.%s %s", ranks[0], problem, _ADVICE)
         time.sleep(pause_s := min(2 * pause_s, 0.1))
-    raise PeerTimeoutError(f"zerorng waited {timeout_s:g} s for rank {ranks[0]} to connect. {_ADVICE}")
+    raise PeerTimeoutError(f"zerorng waited {timeout_s:g} s for rank {ranks[0]} to connect.{problem} {_ADVICE}")
 
 
 def _accept(store: dist.Store, key: str, ranks: tuple[int, ...], host: str, timeout_s: float) -> Met:

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hmac
-import ipaddress
 import json
 import os
 import resource
+import secrets
 import socket
 import struct
 import threading
 import weakref
 from typing import Any
 
-import psutil
+from zerorng.comm._control.addresses import allowed_ports
 
 _LENGTH = struct.Struct("!Q")
 _GREETING_BYTES = 1024
 _GREETING_S = 5.0
+# Seconds of silence before a probe, and between probes, so that NAT and firewalls keep an idle connection. The count is
+# the most that Linux takes, which leaves it to `timeout` to give up on a peer.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 30, "TCP_KEEPCNT": 127}
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _watching_forks = False
@@ -40,45 +44,6 @@ def track(sock: socket.socket) -> socket.socket:
     return sock
 
 
-def reachable_address() -> str:
-    """An address of this host that the job's other ranks can reach: loopback if there is no other host."""
-    for variable in ("ZERORNG_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
-        if name := os.environ.get(variable, "").split(",")[0]:
-            found = psutil.net_if_addrs().get(name, [])
-            for family in (socket.AF_INET, socket.AF_INET6):
-                for entry in found:
-                    if entry.family == family:
-                        return str(entry.address)
-            raise ValueError(f"{variable}={name!r} names no interface with an address. Use one that `ip addr` lists.")
-    if os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE"):
-        return "127.0.0.1"
-    host = os.environ.get("MASTER_ADDR") or socket.gethostname()
-    try:
-        family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)  # Sends nothing: it only asks the kernel which interface leads there.
-            address = str(probe.getsockname()[0])
-    except OSError:
-        address = "127.0.0.1"
-    # Debian resolves a host's own name to loopback, which other hosts can't reach.
-    has_other_hosts = "LOCAL_WORLD_SIZE" in os.environ
-    return (has_other_hosts and ipaddress.ip_address(address).is_loopback and _outward_address()) or address
-
-
-def _outward_address() -> str | None:
-    """The first interface that is up and is not loopback; one that NCCL has been told to use comes first."""
-    preferred = tuple(os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=").split(","))
-    states = psutil.net_if_stats()
-    found = [
-        (not name.startswith(preferred), entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and name in states and states[name].isup
-        if not ipaddress.ip_address(entry.address).is_loopback
-    ]
-    return min(found, key=lambda pair: pair[0])[1] if found else None
-
-
 def allow_connections(count: int) -> None:
     """Raise the soft limit on open files, if that many sockets would take much of it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -90,7 +55,18 @@ def allow_connections(count: int) -> None:
 def listen(host: str) -> socket.socket:
     """A listening socket on a free port of `host`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return track(socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN))
+    ports = allowed_ports()
+    start = secrets.randbelow(len(ports))  # A host's ranks all look at once.
+    for port in (*ports[start:], *ports[:start]):
+        try:
+            return track(socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or not port:
+                raise
+    raise OSError(
+        errno.EADDRINUSE,
+        f"All of ZERORNG_PORTS={ports[0]}-{ports[-1]} are in use on {host}. Allow four ports for each rank of a host.",
+    )
 
 
 def encode(message: Any) -> bytes:
@@ -104,6 +80,10 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            with contextlib.suppress(AttributeError, OSError):  # Each system has some of them.
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self.socket = track(sock)
         self._unread = bytearray()
         # Reentrant, because a finalizer may send from whichever thread the garbage collector interrupts.

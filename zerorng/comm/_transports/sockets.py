@@ -11,6 +11,7 @@ import threading
 
 from zerorng import _ops
 from zerorng.comm._control import wire
+from zerorng.comm._control.addresses import reachable_address
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSE, Endpoint
 from zerorng.comm._control.wire import Connection
@@ -49,7 +50,7 @@ def _meet(channel: Channel, stack: contextlib.ExitStack) -> dict[int, socket.soc
     sockets, problem, token = {}, None, channel.endpoint.token
     with channel.abort_on_error(_WHAT):
         wire.allow_connections(channel.size)
-        listener = wire.listen(wire.reachable_address())
+        listener = wire.listen(reachable_address())
     with listener:
         addresses = channel.reduce(listener.getsockname()[:2], list, _WHAT)
         for peer, address in enumerate(addresses[: channel.group_rank]):
