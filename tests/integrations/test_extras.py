@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+import pytest
+
 from tests.ranks import run_ranks
 
 FRAMEWORKS = ("transformers", "accelerate", "lightning")
@@ -25,3 +27,21 @@ def test_frameworks_are_optional():
     assert loaded == []
     for name in FRAMEWORKS:
         assert errors[name].endswith(f'needs the package {name}. In a clone of zerorng, run: pip install ".[{name}]"')
+
+
+def import_after_losing_methods():
+    """In one process, since the frameworks take seconds to import."""
+    lost = {
+        "lightning": ("lightning.pytorch.strategies", "DDPStrategy", "configure_ddp"),
+        "transformers": ("transformers", "Trainer", "_wrap_model"),
+        "accelerate": ("accelerate", "Accelerator", "prepare_model"),
+    }
+    for name, (module, kind, method) in lost.items():
+        sys.modules.pop(f"zerorng.integrations.{name}", None)
+        delattr(getattr(importlib.import_module(module), kind), method)
+        with pytest.raises(ImportError, match=rf"{name} [\d.]+ has no {kind}\.{method}, which zerorng overrides"):
+            importlib.import_module(f"zerorng.integrations.{name}")
+
+
+def test_an_override_whose_method_has_vanished_is_refused():
+    run_ranks(1, import_after_losing_methods)

@@ -14,7 +14,7 @@ import torch
 
 from zerorng import _layout
 from zerorng._messages import warn
-from zerorng.integrations._extras import importing
+from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
 from zerorng.integrations._seeding import start_streams, start_training
@@ -38,6 +38,7 @@ _RIVALS = {
 }
 
 
+@overriding
 class Accelerator(accelerate.Accelerator):
     """An `accelerate.Accelerator`, with its arguments, whose `prepare` shards the optimizers and uses no DDP.
 

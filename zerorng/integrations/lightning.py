@@ -10,7 +10,7 @@ import torch
 
 from zerorng import rng
 from zerorng._signals import StopOnSignal, check_signals
-from zerorng.integrations._extras import importing
+from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
 from zerorng.integrations._seeding import follow_saved_draws, in_common_order, start_streams, start_training
@@ -35,6 +35,7 @@ _OF_THE_JOB = (
 _OF_DDP_TUNING = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph", "bucket_cap_mb")
 
 
+@overriding
 class Strategy(DDPStrategy):
     """A Lightning strategy that shards what `configure_optimizers` returns. Use `Trainer(strategy=Strategy())`.
 
@@ -136,6 +137,7 @@ class Strategy(DDPStrategy):
         return [optimizer for optimizer in self.optimizers if isinstance(optimizer, ShardedOptimizer)]
 
 
+@overriding
 class SaveOnSignal(Callback):
     """A callback for zerorng's strategy: at a signal to any rank, finish the step, save a checkpoint and exit.
 

@@ -11,7 +11,7 @@ import torch
 
 from zerorng._messages import warn
 from zerorng._signals import StopOnSignal, check_signals
-from zerorng.integrations._extras import importing
+from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._options import check_options
 
 with importing("transformers", "transformers", "accelerate"):
@@ -25,6 +25,7 @@ __all__ = ["SaveOnSignal", "Seq2SeqTrainer", "Trainer"]
 _OPTIMS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
 
 
+@overriding
 class SaveOnSignal(transformers.TrainerCallback):
     """A callback for zerorng's Trainer: at a signal to any rank, finish the step, save a checkpoint and exit.
 
@@ -66,6 +67,7 @@ class SaveOnSignal(transformers.TrainerCallback):
             self._stop = None
 
 
+@overriding
 class Trainer(transformers.Trainer):
     """A `transformers.Trainer` with a sharded optimizer. For another trainer, write `class Mine(Trainer, Other): pass`.
 
