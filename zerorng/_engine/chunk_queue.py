@@ -4,44 +4,79 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.autograd import profiled
+from zerorng._compat.interrupts import undisturbed
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._plan.chunks import Chunk
 from zerorng._plan.masks import Flags, where
 
 
 class ChunkQueue:
-    """The chunks that carry the parameters in `covers`, the gradients that they still await, and sending them."""
+    """The chunks that carry the parameters in `covers`, the gradients that they still await, and sending them.
+
+    With one replica, a call that has raised may be made again, and adds no gradient twice.
+    """
 
     def __init__(self, grads: ShardedGrads, covers: Flags, with_squares: bool) -> None:
         self.grads, self._comms = grads, grads.comms
         self.chunks = grads.order.chunks_for(covers)
         self.awaited = set(where(covers))
-        self.taken: list[int] = []
+        self.taken: dict[int, None] = {}  # in order
         # Python runs several times slower between autograd's nodes than in a loop, so gradients are looked at later.
         self._unread: dict[int, torch.Tensor] = {}
         self._has_stream = self._comms.device.type != "cpu"
         self._sending = _ops.TensorTable(len(covers), self._comms.device)
         self._sums = grads.shards.begin_sums(covers, with_squares and not any(c.cuts_blocks for c in self.chunks))
+        # A first gradient overwrites its shard, so on the CPU nothing is lost by sending it again after a signal.
+        is_delicate = self._has_stream or bool(grads.shards.present.any())
+        self._holds_signals = is_delicate and self._comms.data.size == 1
         self._comms.stream.wait_for_current()
 
     def take(self, index: int, gradient: torch.Tensor) -> None:
         """Take an awaited gradient, which was pending or comes straight from autograd."""
-        self.awaited.remove(index)
-        self.taken.append(index)
-        self._unread[index] = gradient
         if self._has_stream:
             self._comms.stream.wait_for_current(gradient)
+        self._unread[index], self.taken[index] = gradient, None
+        self.awaited.discard(index)
+
+    def take_pending(self, index: int) -> None:
+        """Move an awaited gradient here. Whatever is raised, it is in one place only."""
+        pending = self.grads.pending
+        gradient = pending[index].tensor
+        try:
+            self.take(index, gradient)
+            del pending[index]
+        except BaseException:
+            if index in self.taken and self._unread.get(index) is gradient:
+                self.awaited.discard(index)
+                pending.pop(index, None)
+            raise
 
     def send(self, chunks: list[Chunk]) -> None:
         """Start these chunks, and free the gradients that end in them."""
-        with profiled("zerorng.reduce_scatter"), self._comms.stream:
-            self._read()
-            self._comms.transport.reduce_scatter(chunks, self._sending, self._sums)
+        if self._holds_signals:
+            undisturbed(self._start, chunks)
+        else:
+            self._start(chunks)
         self._comms.traffic.scattered(chunks)
         self._sending.drop_all([index for chunk in chunks for index in chunk.ending])
 
     def finish(self) -> None:
         """Wait until all that was sent has been added."""
+        if self._holds_signals and self._has_stream:
+            undisturbed(self._drain)
+        else:
+            self._drain()
+
+    def _start(self, chunks: list[Chunk]) -> None:
+        with profiled("zerorng.reduce_scatter"), self._comms.stream:
+            self._read()
+            try:
+                self._comms.transport.reduce_scatter(chunks, self._sending, self._sums)
+            except BaseException:
+                self.grads.shards.sums_interrupted([index for chunk in chunks for index in chunk.indices])
+                raise
+
+    def _drain(self) -> None:
         with self._comms.stream:
             self._comms.transport.drain()
         self._comms.stream.rejoin()
@@ -49,8 +84,7 @@ class ChunkQueue:
     def _read(self) -> None:
         """Put the gradients that were taken where the kernels find them, in a form that they can read."""
         params = self.grads.params
-        while self._unread:
-            index, gradient = self._unread.popitem()
+        for index, gradient in self._unread.items():
             param = params[index]
             if gradient.dtype is param.dtype or gradient.dtype is param.sum_dtype:
                 try:
@@ -60,3 +94,4 @@ class ChunkQueue:
                     pass
             param.require_unchanged(gradient)
             self._sending.put(index, self.grads.pending.make_plain(param, gradient.detach()))
+        self._unread.clear()

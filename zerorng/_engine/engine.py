@@ -8,6 +8,7 @@ import torch
 
 from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
 from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.interrupts import to_the_end
 from zerorng._engine.affinity import Affinity
 from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
@@ -133,14 +134,17 @@ class Engine:
         for grads in self.grads:
             require_no_capture(grads.comms.device)
         coordinator, progress = self.coordinator, self.coordinator.progress
+        for grads in self.grads:
+            grads.drop_uncommitted()
         found = [(grads, changes) for grads in self.grads if (changes := grads.slots.scan())]
         has_moved = not progress.is_beside(self._pending_since)
-        if found or has_moved:
+        if found or has_moved or (self._reduction is not None and self._reduction.is_finishing):
             self._finish_reduction()  # of a backward pass that raised
         for grads, changes in found:
             coordinator.report(grads.take_clears(changes, progress, self._pending_since))
         if has_moved:
             self._send_pending()
+        self._pending_since = progress
         for grads, changes in found:
             for index, gradient in changes.assigned.items():
                 if adopts(gradient):
@@ -148,7 +152,6 @@ class Engine:
                     grads.slots.watch(index, gradient)
         for grads in self.grads:
             coordinator.report(coordinator.fault or grads.slots.lost_edit() or grads.loose.lost_edit(progress))
-        self._pending_since = progress
 
     def flush(self, *, adopts: bool = True) -> None:
         """Send every gradient that is pending on this rank.
@@ -256,13 +259,15 @@ class Engine:
                 grads.loose.pass_ended()
 
     def _finish_reduction(self) -> None:
-        current, self._reduction = self._reduction, None
-        if current is not None:
-            current.finish([grads for grads in self.grads if grads.is_syncing])
+        if self._reduction is not None:
+            self._reduction.finish([grads for grads in self.grads if grads.is_syncing])
+            self._reduction = None
 
     def _send_pending(self) -> None:
         if any(grads.pending or grads.loose.is_pending for grads in self.grads):
-            self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since)).finish(self.grads)
+            self._reduction = self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since))
+            self._reduction.finish(self.grads)
+            self._reduction = None
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
         self._reductions += 1
@@ -292,7 +297,7 @@ class Engine:
             decision = self.coordinator.agree(channel, request, logs, at, gives_up)
         except GradientConflict:
             for grads in shared.values():
-                grads.discard()
+                to_the_end(grads.discard)
             raise
         finally:
             self._request = None
@@ -302,7 +307,7 @@ class Engine:
             if decision.is_granted:
                 raise Withdrawn
             return decision._replace(request=Barrier(Read.call)), shared
-        with channel.abort_on_error("an edit of the gradient"), torch.no_grad():
+        with channel.abort_on_error("an edit of the gradient"):
             for key, grads in shared.items():
                 grads.apply(decision.logs[key])
         return decision, shared

@@ -5,6 +5,7 @@ import weakref
 
 import torch
 
+from zerorng._compat.autograd import backward_id
 from zerorng._compat.callers import is_clipping
 from zerorng._compat.compiler import never_compile
 from zerorng._compat.tensors import assign_grad
@@ -17,6 +18,7 @@ from zerorng._grads.placeholder import Placeholder
 from zerorng._grads.queries import Norms
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._protocol import edits
+from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Read
 
@@ -32,7 +34,7 @@ class GradHooks:
         self._engine = engine
         self.grads = ShardedGrads(engine.new_id(), comms, lifecycle, weakref.ref(self))
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
-        self._stashed: dict[int, torch.Tensor] = {}
+        self._stashed: dict[int, tuple[int, torch.Tensor]] = {}  # With its pass, which may have raised since.
         self._last_edited = 0
         self._norms: Norms  # The last answer. `_norms_key` is its request, and what must not have changed since.
         self._norms_key: tuple[Read, int, int] | None = None
@@ -58,16 +60,25 @@ class GradHooks:
         is_usual = installed is None and grads.is_syncing and index not in self._partial
         if is_usual and type(gradient) is torch.Tensor and self._engine.take_at_once(grads, index, gradient):
             return
-        if is_given_up := gradient is not None and not isinstance(gradient, Placeholder):
-            tensor.grad = None
-        else:
+        if gradient is None or isinstance(gradient, Placeholder):
             if gradient is not None and gradient is not installed:
                 assign_grad(tensor, installed)
-            gradient = self._stashed.pop(index, None)
-        if gradient is not None:
-            grads.params[index].require_unchanged(gradient)
-            before_gradient(self._engine)
-            self._engine.gradient_arrived(grads, index, gradient, is_given_up)
+            if (stashed := self._stashed.pop(index, None)) is not None and stashed[0] == backward_id():
+                self._hand_over(index, stashed[1], is_given_up=False)
+            return
+        try:
+            tensor.grad = None
+            self._hand_over(index, gradient, is_given_up=True)
+        except BaseException as error:
+            # Autograd may have added it to a tensor that the program had assigned, which must not be lost.
+            if tensor.grad is None and grads.comms.data.size == 1 and not isinstance(error, GradientConflict):
+                tensor.grad = gradient
+            raise
+
+    def _hand_over(self, index: int, gradient: torch.Tensor, *, is_given_up: bool) -> None:
+        self.grads.params[index].require_unchanged(gradient)
+        before_gradient(self._engine)
+        self._engine.gradient_arrived(self.grads, index, gradient, is_given_up)
 
     def require_installed(self, index: int, placeholder: Placeholder) -> None:
         param = self.grads.params[index]
@@ -78,7 +89,7 @@ class GradHooks:
             )
 
     def stash(self, index: int, gradient: torch.Tensor) -> None:
-        self._stashed[index] = gradient
+        self._stashed[index] = backward_id(), gradient
 
     def assign(self, index: int, gradient: torch.Tensor) -> None:
         self.grads.params[index].tensor.grad = gradient

@@ -4,6 +4,7 @@ import threading
 
 import torch
 
+from zerorng._compat.interrupts import to_the_end
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.affinity import DOUBT
 from zerorng._engine.engine import Engine
@@ -20,20 +21,27 @@ class Loop:
         own = [engine for engine in engines if engine.channel.size > 1 or engine.affinity.thread is self._thread]
         if self._thread in _running or any(engine.coordinator.progress.in_loop for engine in own):
             raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
-        for engine in own:
-            engine.scan(adopts=_is_nonzero)
-        for engine in own:
-            engine.coordinator.enter_loop()
         self.engines, self.has_own_engines = own, bool(own)
         self._others = [engine for engine in engines if engine not in own]
+
+    def enter(self) -> None:
+        """Start the loop. `leave` must follow, even if this raises."""
+        for engine in self.engines:
+            engine.scan(adopts=_is_nonzero)
+        for engine in self.engines:
+            engine.coordinator.enter_loop()
         _running[self._thread] = self
 
     def take_in(self, engine: Engine) -> None:
         """Add an engine that was another thread's when the loop started."""
         engine.scan(adopts=_is_nonzero)
-        engine.coordinator.enter_loop()
-        engine.coordinator.start_lap(self._lap)
-        self.engines.append(engine)
+        to_the_end(self._add, engine)
+
+    def _add(self, engine: Engine) -> None:
+        if engine not in self.engines:
+            engine.coordinator.enter_loop()
+            engine.coordinator.start_lap(self._lap)
+            self.engines.append(engine)
 
     def start_lap(self, lap: int) -> None:
         self._lap = lap
@@ -46,8 +54,7 @@ class Loop:
             if not engine.coordinator.progress.in_loop and engine.has_assigned_gradients:
                 engine.affinity.note_guess(self._thread, is_its=not self.has_own_engines)
                 if not self.has_own_engines:
-                    engine.coordinator.enter_loop()
-                    self.engines.append(engine)
+                    to_the_end(self._add, engine)
         for engine in self.engines:
             engine.coordinator.start_lap(count)  # Later than any rank's last.
             begun = engine.coordinator.progress.loop_id  # It differs if one rank has broken off a loop and retried.
@@ -61,7 +68,7 @@ class Loop:
 
     def leave(self) -> None:
         """End the loop, whether or not it has run to its end."""
-        del _running[self._thread]
+        _running.pop(self._thread, None)
         for engine in self.engines:
             engine.coordinator.leave_loop()
 

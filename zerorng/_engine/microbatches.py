@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from functools import partial
 from types import MappingProxyType
@@ -60,7 +61,10 @@ class Microbatches:
             raise RuntimeError("This loop has run already. Call zerorng.microbatches() anew for each step.")
         self._has_started = True
         # Every lap is taken outside the compiler too, which would trace the bookkeeping as tensor code.
-        return iter(partial(_next_lap, self._run()), None)
+        # Only the sentinel, which no index equals, holds the generator. So leaving the `for` ends the loop, even if a
+        # notebook keeps a traceback through these frames.
+        laps = self._run()
+        return iter(partial(_next_lap, weakref.ref(laps)), (laps,))
 
     def record(self, **values: torch.Tensor | float) -> None:
         """Note numbers from this micro-batch, for `means` and `sums`."""
@@ -109,18 +113,24 @@ class Microbatches:
         channel, layout = _replicas()
         # The replicas compare their counts even if they have no optimizer.
         loop = Loop(list(dict.fromkeys([engine_for(channel)] * (channel.size > 1) + live_engines())))
-        self._is_running = True
         try:
+            loop.enter()
+            self._is_running = True
             for lap, index in enumerate(range(layout.dp_rank, self.count, layout.dp_size)):
                 loop.start_lap(lap)
                 rng_hooks.microbatch_started(index, self.count)
                 yield index
             loop.await_end(_END, self.count)
             loop.divide_by(self._add_up(engine_for(channel).channel, layout))
-        finally:
-            self._is_running = False
-            loop.leave()
-            rng_hooks.loop_finished()
+            self._end(loop)
+        except BaseException:  # Not `finally`, since the end itself may be interrupted.
+            self._end(loop)
+            raise
+
+    def _end(self, loop: Loop) -> None:
+        self._is_running = False
+        loop.leave()
+        rng_hooks.loop_finished()
 
     def _add_up(self, channel: Channel, layout: Layout) -> float:
         """Total the records exactly, so that their order can't matter, and return the gradient's divisor."""
@@ -160,8 +170,8 @@ def _replicas() -> tuple[Channel, Layout]:
 
 
 @outside_compiler
-def _next_lap(laps: Iterator[int]) -> int | None:
-    return next(laps, None)
+def _next_lap(laps: Callable[[], Any]) -> Any:
+    return next(laps())
 
 
 def _total(terms: list[list[Any]]) -> list[Any]:

@@ -75,6 +75,9 @@ class Reduction:
     First the `scheduled` optimizers' chunks go out during backward, in the agreed order, each as soon as its gradients
     are there. A rank that lacks a gradient sends -0.0, which changes no sum. Then the ranks compare reports, and send
     what the order did not expect: a newly unfrozen parameter's gradient, or a second one for a shared parameter.
+
+    With one replica it outlives any exception: a later pass goes on with it, unless it `is_finishing`, and `finish`
+    may be called until it has returned once.
     """
 
     def __init__(
@@ -87,6 +90,8 @@ class Reduction:
         self._next_chunk = 0
         self._next_queue: ChunkQueue | None = None
         self._missing: set[int] = set()  # The gradients of `_next_queue` that the next chunk waits for.
+        self._senders: list[ShardedGrads] = []
+        self.is_finishing = self._is_finished = False
         channel.endpoint.set_unfinished("a backward pass")
 
     def arrive(self, grads: ShardedGrads, index: int) -> bool:
@@ -94,7 +99,8 @@ class Reduction:
         self._arrivals.append((grads.optimizer_id, index))
         queue = self._queues.get(grads.optimizer_id)
         if queue is not None and index in queue.awaited:
-            self._take(queue, index, grads.pending.pop(index).tensor)
+            queue.take_pending(index)
+            self._send_ready(queue, index)
         return queue is not None
 
     def take_at_once(self, grads: ShardedGrads, index: int, gradient: torch.Tensor) -> bool:
@@ -104,18 +110,26 @@ class Reduction:
             return False
         grads.slots.install(index)
         self._arrivals.append((grads.optimizer_id, index))
-        self._take(queue, index, gradient)
+        queue.take(index, gradient)
+        self._send_ready(queue, index)
         return True
 
     def finish(self, senders: list[ShardedGrads]) -> None:
         """Send the rest, with what is pending in `senders`, and wait until all of it has been added."""
+        if self._is_finished:
+            return
+        if not self.is_finishing:
+            self._senders, self.is_finishing = senders, True
+        senders = self._senders
+        self._channel.endpoint.check()
         with self._channel.abort_on_error(_WHAT):
             self._complete(senders)
             reports = self._compare_reports(senders)
             used = {key: self._received(key, report.sent) for key, report in reports.items()}
             late = {key: to_flags(report.pending, len(used[key])) for key, report in reports.items() if report.pending}
-            self._queues = {key: ChunkQueue(self._grads[key], late[key], with_squares=False) for key in late}
-            self._chunks, self._next_chunk = [(q, chunk) for q in self._queues.values() for chunk in q.chunks], 0
+            queues = {key: ChunkQueue(self._grads[key], late[key], with_squares=False) for key in late}
+            chunks = [(queue, chunk) for queue in queues.values() for chunk in queue.chunks]
+            self._queues, self._chunks, self._next_chunk = queues, chunks, 0
             self._complete(senders)
             for key in late:
                 used[key] |= self._received(key, reports[key].pending)
@@ -123,14 +137,14 @@ class Reduction:
             for grads in [self._grads[key] for key, report in reports.items() if report.has_loose]:
                 has_cleared = bool(edits.touched(grads.log, edits.CLEAR))
                 grads.loose.exchange(self._progress, is_sender=grads in senders, has_cleared=has_cleared)
-        self._channel.endpoint.set_unfinished(None)
-        for key in reports:
-            self._grads[key].settle()
-            self._grads[key].show_present()
+            self._channel.endpoint.set_unfinished(None)
+            for key in reports:
+                self._grads[key].settle()
+                self._grads[key].show_present()
+            self._is_finished = True
 
-    def _take(self, queue: ChunkQueue, index: int, gradient: torch.Tensor) -> None:
-        """Take a gradient, and send the chunks that waited for it alone."""
-        queue.take(index, gradient)
+    def _send_ready(self, queue: ChunkQueue, index: int) -> None:
+        """Send the chunks that waited for this gradient alone."""
         if queue is self._next_queue:
             self._missing.discard(index)
         if self._missing:
@@ -148,15 +162,15 @@ class Reduction:
 
     def _send_until(self, stop: int) -> None:
         """Chunks go in runs, because Python is slow once backward has emptied the cache."""
-        entries, self._next_chunk = self._chunks[self._next_chunk : stop], stop
-        for queue, run in itertools.groupby(entries, operator.itemgetter(0)):
+        for queue, run in itertools.groupby(self._chunks[self._next_chunk : stop], operator.itemgetter(0)):
             queue.send([chunk for _, chunk in run])
+        self._next_chunk = stop
 
     def _complete(self, senders: list[ShardedGrads]) -> None:
         for queue in self._queues.values():
             if queue.grads in senders:
                 for index in sorted(queue.awaited & queue.grads.pending.keys()):
-                    queue.take(index, queue.grads.pending.pop(index).tensor)
+                    queue.take_pending(index)
         self._send_until(len(self._chunks))
         for queue in self._queues.values():
             queue.finish()
@@ -173,7 +187,7 @@ class Reduction:
             pending = grads.pending if grads in senders else ()
             has_loose = grads in senders and grads.loose.is_pending
             if queue is not None or pending or has_loose:
-                taken = [] if queue is None else queue.taken
+                taken = [] if queue is None else list(queue.taken)
                 out_of_order = interleaved_otherwise or (bool(self._arrivals) and taken != list(grads.order.due))
                 own[key] = ReduceReport(to_mask(taken, size), to_mask(pending, size), out_of_order, has_loose).to_json()
         merged = self._channel.reduce(own, self._merge_reports, "the end of backward()")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from zerorng._compat.interrupts import to_the_end
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.loose import LooseGrads
@@ -33,6 +34,9 @@ class ShardedGrads:
 
     The gradient is those three in that order: `shards`, changed by `log`, plus every rank's `pending`. `slots` is how
     the program sees it. No method communicates with the replicas, and one that sees a misuse returns it as a fault.
+
+    Any method may be left by an exception. A pending gradient counts once its placeholder is installed, and a clear is
+    logged before its placeholder is forgotten, so the next scan does again what the last one left half done.
     """
 
     def __init__(self, optimizer_id: str, comms: Comms, lifecycle: Lifecycle, owner: weakref.ref[Owner]) -> None:
@@ -88,13 +92,16 @@ class ShardedGrads:
         if self.slots.installed[index] is None:
             self.slots.install(index)
 
+    def drop_uncommitted(self) -> None:
+        """Forget pending gradients that an exception has kept from getting a placeholder. They are still in `.grad`."""
+        self.pending.drop([index for index in self.pending if self.slots.installed[index] is None])
+
     def take_clears(self, changes: Changes, progress: Progress, pending_since: Progress) -> str | None:
         """Log what the program has cleared."""
         size, fault = len(self.params), None
         # A rank that is ahead may not know yet of every parameter that has a gradient; "all" covers those too.
         cleared = range(size) if changes.cleared_all else changes.cleared
         mask = (1 << size) - 1 if changes.cleared_all else to_mask(cleared, size)
-        self.slots.remove(cleared)
         for param in (self.params[index] for index in changes.assigned.keys() & changes.cleared):
             if param.placement == PARTIAL and self.comms.tensor is not None:
                 fault = (
@@ -106,6 +113,7 @@ class ShardedGrads:
             fault = _MIDWAY
         if (to_flags(mask & ~edits.touched(self.log, edits.CLEAR), size) & self.shards.present).any():
             fault = self.log_edit(Edit(edits.CLEAR, "", mask), progress) or fault
+        self.slots.remove(cleared)
         return fault
 
     def log_edit(self, edit: Edit, progress: Progress) -> str | None:
@@ -115,11 +123,15 @@ class ShardedGrads:
 
     def apply(self, agreed: list[Edit]) -> None:
         """Make the edits that all ranks have agreed on. A joined rank takes them in place of its own."""
-        for edit in agreed:
-            self.shards.apply(edit)
         if agreed:
-            self.log = edits.after(agreed, self.log) or []
-            self.settle()
+            to_the_end(self._apply, [(edit, []) for edit in reversed(agreed)], edits.after(agreed, self.log) or [])
+
+    def _apply(self, stack: list[tuple[Edit, list[torch.Tensor]]], later: list[Edit]) -> None:
+        while stack:
+            self.shards.apply(*stack[-1])
+            del stack[-1]
+        self.log = later
+        self.settle()
 
     def settle(self) -> None:
         """Note that a change of the shards is complete, so that a peer that reads alone may see it."""

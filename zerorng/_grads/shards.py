@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import itertools
 import math
 
 import numpy as np
@@ -21,6 +22,7 @@ class Origin(enum.IntEnum):
     NONE = 0
     PLAIN = -1  # Backward passes outside any loop.
     MIXED = -2
+    TORN = -3  # An error stopped a kernel that was adding to it.
 
 
 class GradShards:
@@ -34,6 +36,7 @@ class GradShards:
         self._device = device
         self.params: ParamTable = ()
         self.version = 0
+        self._squared_version = -1  # That of a reduction which adds up the squares on its way.
         self.table = _ops.TensorTable(0, device)
         self.present = np.zeros(0, dtype=bool)  # The parameters that have a gradient at all.
         self._allocated = np.zeros(0, dtype=bool)
@@ -66,23 +69,31 @@ class GradShards:
         # The norm can ride along only if every block that has a gradient is written.
         if with_squares and not (self.present & ~covers).any():
             self._squares.clear()
-            self._has_squares = True
-        return _ops.Sums(self.table, ~self.present, self._squares if self._has_squares else None)
+            self._squared_version = self.version
+        return _ops.Sums(self.table, ~self.present, self._squares if self._squared_version == self.version else None)
+
+    def sums_interrupted(self, indices: list[int]) -> None:
+        """Note that adding to these parameters has raised, and may be tried again. Only native kernels never tear."""
+        self._changed()
+        if self._device.type != "cpu" or not _ops.native_available():
+            self._origins[[index for index in indices if self.present[index]]] = Origin.TORN
 
     def received(self, used: Flags, at: Progress) -> None:
         """Note that a reduction has added to the parameters in `used`."""
         origin = at.loop_id if at.in_loop else Origin.PLAIN
-        clash = used & (self._origins != Origin.NONE) & (self._origins != origin)
+        is_alike = (self._origins == Origin.NONE) | (self._origins == origin)
+        written = used & (self._origins != Origin.TORN)
+        self._origins = np.where(written, np.where(is_alike, origin, Origin.MIXED), self._origins)
         self.present |= used
-        self._origins[used] = origin
-        self._origins[clash] = Origin.MIXED
+        self._has_squares = self._squared_version == self.version
 
     def close_loop(self, loop_id: int, divisor: float) -> None:
         """Give the divisor of the gradients that a loop has made."""
         kept = {Origin.NONE, Origin.PLAIN, *np.unique(self._origins).tolist()}
         self._divisors = {origin: old for origin, old in self._divisors.items() if origin in kept} | {loop_id: divisor}
 
-    def apply(self, edit: Edit) -> None:
+    def apply(self, edit: Edit, scaled: list[torch.Tensor] | None = None) -> None:
+        """Make an edit. A call that has raised can be finished by another with the same list of `scaled` shards."""
         chosen = to_flags(edit.mask, len(self.present)) & self.present
         self._changed()
         if edit.op in (edits.CLEAR, edits.ZERO):
@@ -90,14 +101,17 @@ class GradShards:
         if edit.op == edits.CLEAR:
             self.present &= ~chosen
             return
+        if edit.op in (edits.MULTIPLY, edits.DIVIDE):
+            scale = torch.Tensor.mul_ if edit.op == edits.MULTIPLY else torch.Tensor.div_
+            scaled = [] if scaled is None else scaled
+            rest = [self.table[index] for index in where(chosen)[len(scaled) :]]
+            # No Python runs between scaling a shard and listing it, so neither does a signal's handler.
+            scaled.extend(map(scale, rest, itertools.repeat(float(edit.value))))
+            return
         for index in where(chosen):
             tensor = self.table[index]
             if edit.op == edits.ZERO:
                 tensor.zero_()
-            elif edit.op == edits.MULTIPLY:
-                tensor.mul_(float(edit.value))
-            elif edit.op == edits.DIVIDE:
-                tensor.div_(float(edit.value))
             else:
                 bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=tensor.dtype).item()
                 tensor.clamp_min_(bound) if edit.op == edits.AT_LEAST else tensor.clamp_max_(bound)
@@ -129,6 +143,11 @@ class GradShards:
     def problem(self) -> str | None:
         """Why the gradient is not one well-defined mean, if it isn't."""
         origins = set(self._origins[self.present].tolist()) - {Origin.NONE}
+        if Origin.TORN in origins:
+            return (
+                "An error in an earlier backward() stopped a gradient while it was being added to the one before, so "
+                "that is now partly added. Call optimizer.zero_grad(), and make the backward passes again."
+            )
         if Origin.MIXED in origins or len(origins) > 1:
             return (
                 "The gradient mixes that of a microbatches() loop with gradients from outside it, which have another "
@@ -190,8 +209,7 @@ class GradShards:
         return float(norm / self.divisor(index))
 
     def _changed(self) -> None:
-        self.version += 1
-        self._has_squares = False
+        self.version, self._has_squares = self.version + 1, False
 
     def _present_pieces(self) -> _ops.Int64s:
         return self._pieces[self.present & (self._pieces[:, 2] > 0)]

@@ -92,8 +92,8 @@ class GradSlots:
             if self.installed[index] is not None:
                 if self._tensors[index].grad is self.installed[index]:
                     self._tensors[index].grad = None
-                self.installed[index] = None
                 self._adopted.pop(index, None)
+                self.installed[index] = None
                 # Placeholders are reused, for speed. One that the program kept must not come back to life.
                 if is_held_elsewhere(self._made, index):
                     self._made[index] = None

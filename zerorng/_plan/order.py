@@ -68,12 +68,11 @@ class ReduceOrder:
         return self._last_used > max(self._reductions - _PATIENCE_REDUCTIONS, 0)
 
     def _set(self, due: dict[int, float]) -> None:
-        before = list(self.due)
-        self.due = dict(sorted(due.items(), key=lambda entry: entry[1]))
-        self.covers = np.zeros(len(self._params), dtype=bool)
-        self.covers[list(due)] = True
-        if list(self.due) != before:
-            self.chunks = self._plan(list(self.due))
+        due = dict(sorted(due.items(), key=lambda entry: entry[1]))
+        covers = np.zeros(len(self._params), dtype=bool)
+        covers[list(due)] = True
+        chunks = self.chunks if list(due) == list(self.due) else self._plan(list(due))
+        self.due, self.covers, self.chunks = due, covers, chunks  # Together, whatever interrupts.
 
     def _plan(self, order: list[int]) -> list[Chunk]:
         return plan_chunks(((index, *self._params[index]) for index in order), self._chunk_bytes)

@@ -1,6 +1,7 @@
 """The optimizer as programs see it."""
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import ParamsT
 
 from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.interrupts import undisturbed
 from zerorng._compat.optimizers import state_dict_hooks
 from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
@@ -132,7 +134,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, and copy its weights from the first replica. Every rank must call it."""
-        _build.add_group(self._zerorng, lambda: super(ShardedOptimizer, self).add_param_group(param_group))
+        append = functools.partial(super().add_param_group, param_group)
+        if self._zerorng.config.topology.layout.world_size == 1:
+            undisturbed(_build.add_group, self._zerorng, append)
+        else:
+            _build.add_group(self._zerorng, append)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
