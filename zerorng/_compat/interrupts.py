@@ -1,6 +1,7 @@
 """Two ways to keep an exception, Ctrl-C above all, from leaving work half done."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost of a call.
+import inspect
 import signal
 import threading
 from collections.abc import Callable
@@ -39,8 +40,8 @@ def undisturbed(work: Callable[..., object], *arguments: Any) -> None:
         _install(handlers)
         raise
     finally:
-        for number, frame in caught.items():
-            handlers[number](number, frame)
+        for number in caught:
+            handlers[number](number, inspect.currentframe())
 
 
 def _install(handlers: dict[int, Any]) -> None:

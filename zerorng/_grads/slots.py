@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from zerorng._compat.interrupts import to_the_end
 from zerorng._compat.tensors import assign_grad, is_held_elsewhere, set_grad_dtype, version_of
 from zerorng._grads.params import ParamTable
 from zerorng._grads.placeholder import Owner, Placeholder
@@ -49,11 +50,16 @@ class GradSlots:
 
     def install(self, index: int) -> None:
         """Put the placeholder in a parameter's slot."""
-        placeholder = self._made[index]
+        placeholder, tensor = self._made[index], self._tensors[index]
         if placeholder is None:
-            tensor = self._tensors[index]
             dtype = torch.float32 if tensor.dtype == torch.float16 else tensor.dtype
             placeholder = self._made[index] = Placeholder(tensor, dtype, self._owner, index)
+        if tensor.dtype is torch.float16:
+            to_the_end(self._install_wider, index, placeholder)
+        else:
+            tensor.grad = self.installed[index] = placeholder  # Both or neither, whatever interrupts.
+
+    def _install_wider(self, index: int, placeholder: Placeholder) -> None:
         assign_grad(self._tensors[index], placeholder)
         self.installed[index] = placeholder
 
