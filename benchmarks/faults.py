@@ -30,6 +30,7 @@ import zerorng
 
 PHASES = STARTING, LOADING, TRAINING, SAVING, PRUNING = ("starting", "loading", "training", "saving", "pruning")
 WAYS = OVER_ONE_PATH, NEW_FOLDERS, BACKGROUND = ("over one path", "to new folders", "in the background")
+TRANSPORTS = ("shared_memory", "sockets", "process_group") if sys.platform == "linux" else ("process_group",)
 HEARD = 7  # The exit code of a rank that raised PeerError.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "zerorng"])
@@ -142,6 +143,7 @@ def newest(run: Path) -> tuple[int, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--transports", nargs="+", choices=TRANSPORTS, default=TRANSPORTS, help="taken in turn")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--window", type=float, default=0.5, help="kill within so many seconds of a save")
     parser.add_argument("--limit", type=float, default=60, help="seconds after which a survivor counts as hung")
@@ -149,12 +151,16 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     chance, found, phases, problems, committed = random.Random(options.seed), [], Counter[str](), [], 0
+    transports = Counter[str]()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for number in range(options.kills):
-            transport = chance.choice(["shared_memory", "process_group"])
-            attempt = Attempt(Path(folder).absolute(), number, chance.choice([2, 3]), WAYS[number % 3], transport)
+            transport = options.transports[number % len(options.transports)]
+            attempt = Attempt(
+                Path(folder).absolute(), number, chance.choice([2, 3]), WAYS[(number + number // 3) % 3], transport
+            )
             phase, problem = kill_one(attempt, chance, options.window, options.limit)
             phases[phase] += 1
+            transports[transport] += 1
             found.append(newest(Path(folder, "run")))
             step, committed = found[-1][0], max(committed, *attempt.committed)
             if step < committed:
@@ -173,6 +179,7 @@ def main() -> int:
     print(
         f"{options.kills} kills over {committed} steps: {', '.join(f'{n} while {p}' for p, n in phases.most_common())}."
     )
+    print(f"Transports: {', '.join(f'{n} on {name}' for name, n in transports.items())}.")
     print(
         f"Lost checkpoints: {lost}. Wrong bits: {wrong}. Hangs: {problems.count('hung')}. "
         f"Other failures: {len(problems) - lost - problems.count('hung')}."

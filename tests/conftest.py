@@ -35,6 +35,7 @@ QUICK = [
     "comm/test_failures.py::test_an_update_that_fails_on_one_rank_stops_all",
     "comm/test_transports.py",
     "checkpoint/test_format_1.py",
+    "checkpoint/test_format_2.py",
     "checkpoint/test_resume.py::test_a_resume_at_any_size_ends_on_the_same_bits",
     "checkpoint/test_values.py",
     "rng/test_fork.py",

@@ -1,13 +1,17 @@
 """A small run whose every bit follows from its seed, and ways to compare and damage what it saves."""
 
+import collections
+import contextlib
 import copy
 import json
 import warnings
+from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import zerorng
-from zerorng._checkpoint import manifest
+from zerorng._checkpoint import content, manifest
 
 
 def build(dtype=torch.float32, seed=5, optimizer_class="AdamW", **options):
@@ -79,6 +83,26 @@ def fields_of(path):
     return {key: value for key, value in fields.items() if key not in ("format", "version", "checksum", "order")}
 
 
-def rewrite_manifest(path, fields, order=1):
+def rewrite_manifest(path, fields, order=1, version=manifest.VERSION):
     """With a checksum that is right."""
-    (path / "manifest.json").write_bytes(manifest.serialize(order, fields))
+    (path / "manifest.json").write_bytes(manifest.serialize(order, fields | {"version": version}))
+
+
+@contextlib.contextmanager
+def watching_bytes():
+    """Count the bytes that this thread has `copied` into the host's memory, and `hashed` there to compare tensors."""
+    counts, blocks_of = collections.Counter(), content.blocks_of
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function.overloadpacket.__name__ in ("_to_copy", "clone", "copy_", "cat") and result.is_cpu:
+                counts["copied"] += result.nbytes
+            return result
+
+    def counted(elements):
+        counts["hashed"] += elements.nbytes
+        return blocks_of(elements)
+
+    with Copies(), mock.patch.object(content, "blocks_of", counted):
+        yield counts

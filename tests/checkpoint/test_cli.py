@@ -23,7 +23,7 @@ def test_inspect_lists_and_verifies(tmp_path, capsys):
     zerorng.save(tmp_path, **run, step=120, **ORDINARY)
     assert command("inspect", tmp_path, "--tensors") == 0
     output = " ".join(capsys.readouterr().out.split())
-    expected = ["format 1", "Seed 5, clock 2", "optimizer AdamW, 12 tensors", "step 120", "Verified 1 file"]
+    expected = ["format 2", "Seed 5, clock 2", "optimizer AdamW, 12 tensors", "step 120", "Verified 1 file"]
     assert all(text in output for text in [*expected, "model['0.weight'] float32 [101, 131]"])
     (file,) = data_files(tmp_path)
     flip(file, file.stat().st_size // 2)

@@ -102,8 +102,8 @@ def test_no_byte_of_a_file_is_unchecked(tmp_path, run):
 
 def test_a_newer_format_is_named_and_never_passed_over(tmp_path, run):
     file = tmp_path / "manifest.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
-    assert "format version 2" in refusal(zerorng.load, tmp_path, **run)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3}))
+    assert "format version 3" in refusal(zerorng.load, tmp_path, **run)
     assert "Upgrade zerorng" in refusal(zerorng.latest_checkpoint, tmp_path)
 
 

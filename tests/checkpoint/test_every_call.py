@@ -35,8 +35,8 @@ class Killed(BaseException):
 class Mount:
     """The files under `root`, where call number `at` fails: "once", as an "outage" from there on, or by a "kill"."""
 
-    def __init__(self, root, is_object_store, at=None, how=None):
-        self.root, self.is_object_store, self.at, self.how, self.calls = str(root), is_object_store, at, how, 0
+    def __init__(self, root, kind, at=None, how=None):
+        self.root, self.kind, self.at, self.how, self.calls = str(root), kind, at, how, 0
 
     @contextlib.contextmanager
     def mounted(self):
@@ -52,8 +52,10 @@ class Mount:
             self.calls += 1
             if self.at is not None and (self.calls == self.at or (self.calls > self.at and self.how != "once")):
                 raise Killed if self.how == "kill" else OSError(errno.ESTALE, "Stale file handle")
-            if self.is_object_store and name in ("fsync", "rename") and is_folder(target):
+            if self.kind != "disk" and name in ("fsync", "rename") and is_folder(target):
                 raise OSError(errno.EINVAL if name == "fsync" else errno.ENOTSUP, "Not on an object store")
+            if self.kind == "no renames" and name in ("rename", "replace"):
+                raise OSError(errno.ENOSYS, "Not on an object store")
             return None if name == "fsync" else real(target, *args, **kwargs)
 
         return call
@@ -67,7 +69,7 @@ def good(run):
             checkpoint.verify()
             if not path.name.startswith("."):
                 step = checkpoint.manifest.objects.get("step")
-                found[path.name] = step and step.by_rank[0].state
+                found[path.name] = step and step.variants[0].state
     return found
 
 
@@ -113,11 +115,11 @@ def check(name, operation, run, mount, step):
         assert has_ended or (name == "restart" and reached is None), case
 
 
-@pytest.mark.parametrize("is_object_store", [False, True])
+@pytest.mark.parametrize("kind", ["disk", "no folder renames", "no renames"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ZERORNG_HISTORIES", "1"))))
-def test_no_error_or_kill_loses_the_run(tmp_path, monkeypatch, seed, is_object_store):
+def test_no_error_or_kill_loses_the_run(tmp_path, monkeypatch, seed, kind):
     monkeypatch.setattr(disk, "PAUSES_S", (0,))
-    chance, run, trial, played = random.Random(f"{seed} {is_object_store}"), tmp_path / "run", tmp_path / "trial", set()
+    chance, run, trial, played = random.Random(f"{seed} {kind}"), tmp_path / "run", tmp_path / "trial", set()
     run.mkdir()
     for step in itertools.count(1):
         if step > 6 and len(played) == 4:
@@ -130,7 +132,7 @@ def test_no_error_or_kill_loses_the_run(tmp_path, monkeypatch, seed, is_object_s
         def attempt(*fault, name=name, operation=operation, step=step):
             shutil.rmtree(trial, ignore_errors=True)
             shutil.copytree(run, trial)
-            check(name, operation, trial, mount := Mount(trial, is_object_store, *fault), step)
+            check(name, operation, trial, mount := Mount(trial, kind, *fault), step)
             return mount.calls
 
         faults = list(itertools.product(range(1, attempt() + 1), ["once", "outage", "kill"]))

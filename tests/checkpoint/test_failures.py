@@ -95,7 +95,8 @@ def test_everything_is_flushed_before_it_is_named(tmp_path, monkeypatch):
 
     _spy(monkeypatch, note)
     zerorng.save(tmp_path / "checkpoint", step=1)
-    assert events == [".safetensors", ".tmp", "folder", "replace", "folder", "rename", "parent"]
+    # The first rename is a trial. The second is the manifest's.
+    assert events == ["rename", ".safetensors", "folder", ".json", "rename", "folder", "rename", "parent"]
 
 
 def _disagreements_and_a_full_disk(folder):

@@ -5,11 +5,12 @@ import torch
 from torch import nn
 
 import zerorng
-from tests.checkpoint.support import same
+from tests.checkpoint.support import same, watching_bytes
 from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated, run_simulated
 from tests.simulated.pair import Pair, loss_of, on_stream
-from tests.twins import world
+from tests.simulated.watch import counting
+from tests.twins import rank, world
 
 
 def save_now(path, **objects):
@@ -74,3 +75,34 @@ def test_the_devices_generator_resumes(tmp_path):
     zerorng.init(2, device=DEVICE)
     zerorng.load(tmp_path)
     assert torch.equal(torch.rand(3, device=DEVICE), expected)
+
+
+@on_simulated(4)
+def test_a_background_save_brings_only_this_ranks_share_to_the_host(tmp_path):
+    zerorng.init(1, device=DEVICE)
+    model = nn.Sequential(*[nn.Linear(257, 257) for _ in range(16)]).to(DEVICE)
+    model[:8].requires_grad_(False)
+    optimizer = zerorng.optim.AdamW(model[8:].parameters())
+    model(torch.ones(1, 257, device=DEVICE)).sum().backward()
+    optimizer.step()
+    weight_bytes = sum(param.nbytes for param in model.parameters())
+    with watching_bytes() as seen, counting() as counts:
+        pending = zerorng.save_in_background(tmp_path, model=model, optimizer=optimizer)
+    pending.wait()
+    share = 2 * weight_bytes / world()  # The moments of half the model are as large as the whole.
+    assert 0.85 * share < seen["copied"] < 1.15 * share
+    assert seen["hashed"] < weight_bytes / 100
+    assert counts.peak_bytes - counts.live_bytes < weight_bytes / 4
+
+
+@on_simulated(2)
+def test_a_replica_that_differs_in_one_bit_gets_its_own_tensor_back(tmp_path):
+    def made():
+        noise = torch.randint(256, (70_001,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        tensors = [noise.to(DEVICE, copy=True)[first:] for first in (0, 0, 1, 4)]
+        for tensor, place in zip(tensors, (0, -1, 65_536, 65_535), strict=True):
+            tensor[place] ^= 128 * rank()
+        return tensors
+
+    zerorng.save(tmp_path, tensors=made())
+    assert same(zerorng.load(tmp_path)["tensors"], [tensor.cpu() for tensor in made()])

@@ -9,10 +9,11 @@ import torch
 import xxhash
 
 from zerorng._checkpoint import values
+from zerorng._checkpoint.content import ContentIds
 from zerorng._checkpoint.datafile import Fragment
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
-from zerorng._checkpoint.tensors import address_of, box_of, content_id, dtype_name, shard_of, storable
+from zerorng._checkpoint.tensors import address_of, box_of, dtype_name, shard_of, storable
 from zerorng._checkpoint.values import Node
 from zerorng._compat.modules import plain_key
 from zerorng._compat.tensors import is_dtensor
@@ -62,7 +63,8 @@ class Capture:
 
     `held` has the tensors that other ranks may hold too, by content. `fragments` has this rank's optimizer shards.
     Ranks with equal `keys` hold one variant of an object. The replicas of a sharded optimizer share a variant, and
-    each adds the entries of `states` for the parameters whose first shard it has.
+    each adds the entries of `states` for the parameters whose first shard it has. `ids` has the tensors that each
+    object refers to.
     """
 
     def __init__(self, objects: dict[str, Any]) -> None:
@@ -72,16 +74,20 @@ class Capture:
         self.variants: dict[str, dict[str, Any]] = {}
         self.keys: dict[str, str] = {}
         self.states: dict[str, list[Node]] = {}
+        self.ids: dict[str, set[str]] = {}
         self._ids: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
+        self._content = ContentIds()
         for name, value in objects.items():
+            self._referred = self.ids[name] = set()
             if _access.is_sharded(value):
                 self.variants[name] = self._sharded(name, value) | {"parameters": parameters_of(value, objects)}
                 self.keys[name] = f"replicas of rank {_access.config(value).topology.data[0]}"
             else:
                 self.variants[name] = self._whole(name, value, objects)
                 self.keys[name] = xxhash.xxh3_128_hexdigest(json.dumps(self.variants[name]).encode())
+        self._referred = set()
         self.random = {"state": values.encode(rng_hooks.local_state(), "the random state", self._hold)}
-        self._ids.clear()
+        self._ids, self._content = {}, ContentIds()
 
     def _whole(self, name: str, value: Any, objects: dict[str, Any]) -> dict[str, Any]:
         kind = kind_of(value)
@@ -121,18 +127,20 @@ class Capture:
     def _hold(self, tensor: torch.Tensor) -> Node:
         local, shape = storable(tensor), box_of(tensor).shape
         if (address := (address_of(local), shape)) not in self._ids:
-            self._ids[address] = content_id(local, shape), local  # Kept alive, or another could take its address.
+            self._ids[address] = self._content.of(local, shape), local  # Alive, so none takes its address.
         tensor_id = self._ids[address][0]
         self.held[tensor_id] = local
         return self._describe(tensor_id, local.dtype, tensor)
 
     def _describe(self, tensor_id: str, dtype: torch.dtype, like: torch.Tensor) -> Node:
         box = box_of(like)
+        self._referred.add(tensor_id)
         self.described[tensor_id] = {"dtype": dtype_name(dtype), "shape": box.shape}
         return {"shard": [tensor_id, box.offset, tuple(like.shape)]} if shard_of(like) else {"tensor": tensor_id}
 
 
 def with_states(variant: dict[str, Any], states: list[Node]) -> dict[str, Any]:
     """A sharded optimizer's variant, with the entries that its replicas sent."""
+    by_index = dict(sorted(states, key=lambda pair: pair[0]))  # Ranks whose shard is empty may send one too.
     _, groups = variant["state"]["dict"]
-    return variant | {"state": {"dict": [["state", {"dict": sorted(states, key=lambda pair: pair[0])}], groups]}}
+    return variant | {"state": {"dict": [["state", {"dict": [list(pair) for pair in by_index.items()]}], groups]}}

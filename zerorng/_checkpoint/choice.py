@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from zerorng._checkpoint import manifest, values
@@ -27,9 +28,8 @@ class Choice:
         saved = self._saved = checkpoint.manifest.places
         own = saved.counterpart(now, rank)
         self._rank = saved.nearest(now, rank) if own is None else own
-        self.variant = entry.by_rank[self._rank]
-        # With no init and no optimizer, the tensor groups are unknown, and any rank may have held a DTensor's part.
-        self._siblings = self._variants(DP if saved.source == GUESS else TP)
+        self.variant = checkpoint.variant(entry, self._rank)
+        self.variant_number = entry.numbers[self._rank]
         if own is None:
             self._check_layout()
 
@@ -37,7 +37,7 @@ class Choice:
         """The saved value, with what `on_tensor` gives for each tensor."""
 
         def tensor_at(keys: Keys, node: Node) -> Any:
-            leaves = [manifest.leaf_of(node, self._checkpoint.manifest.tensors)]
+            leaves = [manifest.leaf_of(node, self._checkpoint.tensors)]
             if leaves[0].is_shard:
                 parts = {leaf for v in self._siblings if (leaf := v.leaves.get(keys)) and leaf.is_shard}
                 claims = Counter(leaf.box for leaf in parts)
@@ -46,8 +46,14 @@ class Choice:
 
         return values.decode(self.variant.state, tensor_at)
 
+    @cached_property
+    def _siblings(self) -> list[Variant]:
+        """With no init and no optimizer, the tensor groups are unknown, and any rank may have held a DTensor's part."""
+        return self._variants(DP if self._saved.source == GUESS else TP)
+
     def _variants(self, *dimensions: int) -> list[Variant]:
-        return list(dict.fromkeys(self.entry.by_rank[rank] for rank in self._saved.along(self._rank, *dimensions)))
+        ranks = self._saved.along(self._rank, *dimensions)
+        return list(dict.fromkeys(self._checkpoint.variant(self.entry, rank) for rank in ranks))
 
     def _check_layout(self) -> None:
         saved, now = self._saved, self._now

@@ -10,16 +10,18 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
+from zerorng._checkpoint import disk, manifest
 from zerorng._checkpoint.errors import CheckpointError
-from zerorng._checkpoint.manifest import CHECKSUM_BYTES, File, Run, blocks_in, open_regular
+from zerorng._checkpoint.manifest import CHECKSUM_BYTES, File, blocks_in, open_regular
 from zerorng._checkpoint.tensors import BLOCK_BYTES, STORED_AS, blocks_of, dtype_name, flat
 
 _WRITE_BACK_BYTES = 16 * BLOCK_BYTES
+_METADATA, _ANNEX, _CHECKSUMS = "__metadata__", "zerorng_annex", "checksums"
 
 
 class Fragment(NamedTuple):
@@ -39,61 +41,74 @@ class Fragment(NamedTuple):
         return flat(self.source)[self.skip : self.skip + self.stop - self.start]
 
 
-def write(path: Path, rank: int, fragments: list[Fragment]) -> tuple[File, list[tuple[str, Run]]]:
-    """Fill the empty file that rank 0 made, and flush it to the disk."""
+class Extent(NamedTuple):
+    """Where a run's bytes are in their file, and the number of their first checksum."""
+
+    offset: int
+    size: int
+    first_block: int
+
+
+class Header(NamedTuple):
+    """What a file says of itself: its runs by name, in the order of their bytes, and its annex as JSON."""
+
+    extents: dict[str, Extent]
+    annex: str
+
+
+def run_name(tensor_id: str, start: int) -> str:
+    return f"{tensor_id}@{start}"
+
+
+def write(path: Path, fragments: list[Fragment], annex: dict[str, Any] | None) -> File:
+    """Make the file, from its first byte to its last as an object store needs it, and flush it to the disk."""
     fragments = sorted(fragments, key=lambda fragment: -fragment.source.itemsize)  # so that each is aligned
-    header = _header(path.name, fragments)
-    runs, checksums, offset = [], bytearray(), len(header)
-    descriptor = os.open(path, os.O_WRONLY)
+    header = _header(path.name, fragments, annex)
+    checksums, offset = bytearray(), len(header)
+    descriptor = disk.create(path)
     try:
-        _write_all(descriptor, header)
+        disk.write_all(descriptor, header)
         flushed = 0
         for fragment in fragments:
-            runs.append(
-                (fragment.id, Run(rank, fragment.start, fragment.stop, offset, len(checksums) // CHECKSUM_BYTES))
-            )
             for block in blocks_of(fragment.elements()):
                 checksums += xxhash.xxh3_64_digest(block)
-                _write_all(descriptor, block)
+                disk.write_all(descriptor, block)
                 offset += len(block)
                 if offset - flushed >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
                     # Linux starts writing these pages out now, beside the copying, and not all at the fsync.
                     os.posix_fadvise(descriptor, flushed, offset - flushed, os.POSIX_FADV_DONTNEED)
                     flushed = offset
-        _write_all(descriptor, bytes(checksums))
-        os.fsync(descriptor)
+        disk.write_all(descriptor, bytes(checksums))
+        disk.flush(descriptor)
     finally:
         os.close(descriptor)
     checksum = xxhash.xxh3_128_hexdigest(header + checksums)
-    return File(path.name, offset + len(checksums), len(header), len(checksums) // CHECKSUM_BYTES, checksum), runs
+    return File(path.name, offset + len(checksums), len(header), len(checksums) // CHECKSUM_BYTES, checksum)
 
 
-def _header(name: str, fragments: list[Fragment]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt", "zerorng_file": name}}
+def _header(name: str, fragments: list[Fragment], annex: dict[str, Any] | None) -> bytes:
+    metadata = {"format": "pt", "zerorng_file": name}
+    if annex is not None:
+        metadata[_ANNEX] = json.dumps(annex, separators=(",", ":"), allow_nan=False)
+    entries: dict[str, object] = {_METADATA: metadata}
     end = 0
     for fragment in fragments:
         dtype = STORED_AS[dtype_name(fragment.source.dtype)]
         shape = [fragment.stop - fragment.start if dtype else fragment.size]
         entry = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [end, end := end + fragment.size]}
-        entries[f"{fragment.id}@{fragment.start}"] = entry
+        entries[run_name(fragment.id, fragment.start)] = entry
     size = CHECKSUM_BYTES * sum(blocks_in(fragment.size) for fragment in fragments)
-    entries["checksums"] = {"dtype": "U8", "shape": [size], "data_offsets": [end, end + size]}
+    entries[_CHECKSUMS] = {"dtype": "U8", "shape": [size], "data_offsets": [end, end + size]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def _write_all(descriptor: int, data: bytes | memoryview) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
 
 
 class Reader:
     """An open file whose size, header and table of checksums are the ones that the manifest lists."""
 
     def __init__(self, folder: Path, file: File) -> None:
-        self._path = folder / file.name
+        self._path, self._file = folder / file.name, file
         try:
             self._descriptor = open_regular(self._path)
         except FileNotFoundError:
@@ -104,7 +119,7 @@ class Reader:
         except OSError as error:
             raise CheckpointError(f"{self._path} can't be read: {error}.") from error
         try:
-            self._checksums = self._read_checksums(file)
+            self._header, self._checksums = self._read_ends(file)
         except BaseException:
             self.close()
             raise
@@ -112,10 +127,26 @@ class Reader:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def read(self, run: Run, size: int, start: int, stop: int, out: memoryview | None, scratch: memoryview) -> None:
-        """Check bytes [start, stop) of a run of `size` bytes, and put them in `out` if there is one."""
+    def parse_header(self) -> Header:
+        extents, end, blocks = {}, 0, 0
+        with manifest.checking(self._path):
+            entries = manifest.load_json(self._header[8:])
+            annex = entries.pop(_METADATA).get(_ANNEX, "")
+            del entries[_CHECKSUMS]
+            for name, entry in entries.items():
+                start, stop = map(int, entry["data_offsets"])
+                if not end == start < stop:
+                    raise ValueError("its runs leave a gap or overlap")
+                extents[name] = Extent(len(self._header) + start, stop - start, blocks)
+                end, blocks = stop, blocks + blocks_in(stop - start)
+            if (blocks, len(self._header) + end + len(self._checksums)) != (self._file.blocks, self._file.size):
+                raise ValueError("its runs do not fill it")
+        return Header(extents, str(annex))
+
+    def read(self, run: Extent, start: int, stop: int, out: memoryview | None, scratch: memoryview) -> None:
+        """Check bytes [start, stop) of a run, and put them in `out` if there is one."""
         for low in range(start - start % BLOCK_BYTES, stop, BLOCK_BYTES):
-            high = min(low + BLOCK_BYTES, size)
+            high = min(low + BLOCK_BYTES, run.size)
             if out is not None and start <= low and high <= stop:
                 self._read_block(run, low, out[low - start : high - start])
                 continue
@@ -124,24 +155,22 @@ class Reader:
                 first, last = max(low, start), min(high, stop)
                 out[first - start : last - start] = scratch[first - low : last - low]
 
-    def _read_block(self, run: Run, low: int, block: memoryview) -> None:
+    def _read_block(self, run: Extent, low: int, block: memoryview) -> None:
         self._read_into(block, run.offset + low)
         at = CHECKSUM_BYTES * (run.first_block + low // BLOCK_BYTES)
         if xxhash.xxh3_64_digest(block) != self._checksums[at : at + CHECKSUM_BYTES]:
             raise self._damaged(f"the {len(block)} bytes from offset {run.offset + low} have a wrong checksum")
 
-    def _read_checksums(self, file: File) -> bytes:
+    def _read_ends(self, file: File) -> tuple[bytes, bytes]:
+        """The header and the table of checksums."""
         if (size := os.fstat(self._descriptor).st_size) != file.size:
             cut = "it is truncated or another file: " if size < file.size else ""
             raise self._damaged(f"{cut}it has {size} bytes, and the manifest lists {file.size}")
-        digest, table_bytes = xxhash.xxh3_128(), CHECKSUM_BYTES * file.blocks
-        for block in self._blocks(0, file.header_bytes):
-            digest.update(block)
-        checksums = b"".join(self._blocks(size - table_bytes, size))
-        digest.update(checksums)
-        if digest.hexdigest() != file.checksum:
+        header = b"".join(self._blocks(0, file.header_bytes))
+        checksums = b"".join(self._blocks(size - CHECKSUM_BYTES * file.blocks, size))
+        if xxhash.xxh3_128_hexdigest(header + checksums) != file.checksum:
             raise self._damaged("its checksum is wrong, so it was altered or is another rank's or checkpoint's")
-        return checksums
+        return header, checksums
 
     def _blocks(self, start: int, stop: int) -> Iterator[memoryview]:
         for low in range(start, stop, BLOCK_BYTES):

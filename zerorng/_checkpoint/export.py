@@ -6,6 +6,7 @@ import argparse
 import datetime
 import itertools
 import os
+import shutil
 import types
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from urllib.parse import quote
 import numpy as np
 import torch
 
+from zerorng._checkpoint import disk
 from zerorng._checkpoint.choice import Choice
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import VALUE
@@ -51,7 +53,8 @@ def export(checkpoint: Checkpoint, out: Path, names: list[str], report: Callable
         try:
             with open(temporary, "xb") as file:
                 torch.save(state, file)
-            temporary.rename(path)
+            if not disk.try_rename(temporary, path):
+                shutil.copyfile(temporary, path)
         finally:
             temporary.unlink(missing_ok=True)
         for line in [f"Wrote {path}", *choice.notices]:

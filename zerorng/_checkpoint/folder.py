@@ -1,14 +1,13 @@
 """A checkpoint's folder: making a save appear all at once, and deleting only what zerorng wrote.
 
-Every save's files have names of their own, so none is ever overwritten. One rename commits it: of the manifest if
-the folder exists, and otherwise of a hidden folder beside it. On a mount that can't rename folders, the files are
-moved one by one, with the manifest last. All of this runs on rank 0.
+Every file is written once, from start to end, and a save's data files have names of their own. A save over a checkpoint
+is committed by its manifest. So is one to a new folder on an object store; elsewhere that is made under a hidden name
+and renamed. All of this runs on rank 0.
 """
 
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import math
 import os
@@ -28,6 +27,9 @@ from zerorng._messages import warn_once
 
 _OUR_FILE = re.compile(r"rank-\d{5,}-([0-9a-f]{16})\.safetensors|manifest-([0-9a-f]{16})\.tmp")
 _OUR_FOLDER = re.compile(r"\.zerorng-[0-9a-f]{16}-[0-9a-f]{16}\.tmp")
+# It is in a folder while a save or a deletion is under way. An object store shows other hosts no empty folder.
+_MARKER = "unfinished.zerorng"
+_STILL_OPEN = (".nfs", ".fuse_hidden")  # What a mount renames a deleted file to, until its last reader closes it.
 
 
 @dataclass(frozen=True)
@@ -36,84 +38,75 @@ class Draft:
 
     path: Path
     id: str
-    is_new: bool
+    is_new: bool  # There was no folder at `path`.
+    is_hidden: bool  # It is written beside `path`.
 
     @property
     def folder(self) -> Path:
-        return _hidden(self.path, self.id) if self.is_new else self.path
+        return _hidden(self.path, self.id) if self.is_hidden else self.path
+
+    @property
+    def marker(self) -> Path:
+        """A rank that can't find this file is on another file system."""
+        return self.folder / _MARKER
 
     def file(self, rank: int) -> Path:
         return self.folder / manifest.file_name(self.id, rank)
 
     @staticmethod
-    def at(path: Path) -> Draft:
-        """Check that `path` may be written. Nothing is, yet."""
+    def begin(path: Path) -> Draft:
+        """Check that `path` may be written, and make the folder that the ranks are to write to."""
+        disk.refresh(path)
         if os.path.lexists(path) and not path.is_dir():
             raise CheckpointError(f"{path} is a file, and a checkpoint is a folder. Give another path.")
         if disk.exists(path / manifest.NAME) and not is_checkpoint(path):
             raise CheckpointError(f"{path} holds a {manifest.NAME} that is not zerorng's. Give another path.")
-        return Draft(path, os.urandom(8).hex(), is_new=not disk.exists(path))
-
-    def begin(self, ranks: int) -> None:
-        """Make every rank's file, empty. A rank that can't find its own is on another file system."""
-        if self.is_new:
-            delete_leftovers(self.path.parent, lambda name: name.startswith(_hidden_prefix(self.path)))
-            missing = [folder for folder in self.folder.parents if not folder.exists()]
-            self.folder.mkdir(parents=True)
-            for folder in missing:
-                _flush(folder.parent)
-        else:
-            self._delete_unlisted()
-        for rank in range(ranks):
-            self.file(rank).touch(exist_ok=False)
+        save_id, is_new = os.urandom(8).hex(), not disk.exists(path)
+        draft = Draft(path, save_id, is_new, is_hidden=is_new and _make_hidden(path, save_id))
+        if not draft.is_hidden:
+            path.mkdir(parents=True, exist_ok=True)
+            if is_abandoned(path):
+                _delete_files(path, lambda _: True)
+            draft._delete_unlisted()
+            _mark(path)
+        return draft
 
     def commit(self, fields: dict[str, Any]) -> None:
         text = manifest.serialize(_next_order(self.path.parent), fields)
         if len(text) > manifest.MAX_BYTES:
             raise CheckpointError(f"The manifest would have {len(text)} bytes. Store large values as tensors.")
-        temporary = self.folder / f"manifest-{self.id}.tmp"
         # Never give up a good checkpoint for one that would not load.
-        for listed in manifest.parse(text, temporary).files:
-            with open(self.folder / listed.name, "rb") as file:  # On NFS, only opening gives a fresh size.
-                if os.fstat(file.fileno()).st_size != listed.size:
-                    raise CheckpointError(f"Rank 0 sees {listed.name} unfinished. Do the hosts share a file system?")
-        with open(temporary, "xb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        _flush(self.folder)
-        os.replace(temporary, self.folder / manifest.NAME)
-        _flush(self.folder)
+        for listed in manifest.parse(text, self.folder / manifest.NEXT).files:
+            if not disk.await_file(self.folder / listed.name, listed.size):
+                raise CheckpointError(f"Rank 0 sees {listed.name} unfinished. Do the hosts share a file system?")
+        disk.flush_folder(self.folder)
+        disk.write_new(self.folder / manifest.NEXT, text)
+        _promote(self.folder)
+        with contextlib.suppress(OSError):
+            self.marker.unlink()
+        if self.is_hidden and not disk.try_rename(self.folder, self.path):
+            _move_by_file(self.folder, self.path)
         if self.is_new:
-            self._reveal()
-            _flush(self.path.parent)
+            disk.flush_folder(self.path.parent)
         with contextlib.suppress(OSError):
             _delete_files(self.path, lambda save_id: save_id != self.id)
 
     def abandon(self) -> None:
         """Give the space back. What is left, a later save or prune deletes."""
         with contextlib.suppress(OSError):
-            if self.is_new:
-                if disk.exists(self.folder / manifest.NAME) and disk.exists(self.path):  # It was half moved.
-                    _delete_files(self.path, lambda save_id: save_id == self.id)
+            if self.is_hidden:
                 _delete_folder(self.folder)
-            else:
-                self._delete_unlisted()
-
-    def _reveal(self) -> None:
-        """Give the hidden folder's checkpoint its name."""
-        if not _try_rename(self.folder, self.path):
-            self.path.mkdir()
-            for path, _ in _our_files(self.folder):
-                os.rename(path, self.path / path.name)
-            _flush(self.path)
-            os.rename(self.folder / manifest.NAME, self.path / manifest.NAME)
-            _flush(self.path)
-            with contextlib.suppress(OSError):
-                self.folder.rmdir()
+                return
+            self._delete_unlisted()
+            self.marker.unlink(missing_ok=True)
+            if self.is_new:
+                self.path.rmdir()
 
     def _delete_unlisted(self) -> None:
         """Delete the files of saves that never committed. If the manifest is unreadable, which they are is unknown."""
+        if manifest.locate(self.path).name == manifest.NEXT:
+            _promote(self.path)
+        (self.path / manifest.NEXT).unlink(missing_ok=True)
         if not disk.exists(self.path / manifest.NAME):
             _delete_files(self.path, lambda save_id: save_id == self.id)
         elif len({save_id for _, save_id in _our_files(self.path)}) > 1:
@@ -125,13 +118,21 @@ class Draft:
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is a checkpoint, good or damaged."""
     try:
-        if not disk.exists(path / manifest.NAME):
+        if not disk.exists(manifest.locate(path)):
             return False
     except PermissionError as error:
         if path.name != "lost+found":
             warn_once(f"{path} is passed over: {error.strerror}. If it is a checkpoint, mend its permissions.")
         return False
     return manifest.peek_order(path) is not None or has_data_files(path)
+
+
+def is_abandoned(path: Path) -> bool:
+    """Whether a folder holds only what a killed save or deletion has left, unless one is under way."""
+    if not disk.exists(path / _MARKER):
+        return False
+    found = manifest.locate(path)
+    return found not in disk.children(path) and not disk.exists(found)  # Either answer may come from a cache.
 
 
 def has_data_files(path: Path) -> bool:
@@ -161,20 +162,79 @@ def checkpoints_in(run: Path, *others: Path) -> list[Path]:
 
 def delete(path: Path) -> None:
     """Delete a checkpoint. It stops being one at the first step; files that others put in it stay."""
-    is_all_ours, hidden = len(disk.children(path)) <= len(_our_files(path)) + 1, _hidden(path, os.urandom(8).hex())
-    if is_all_ours:
-        _delete_folder(hidden if _try_rename(path, hidden) else path)
-    else:
-        (path / manifest.NAME).unlink()
-        _delete_files(path, lambda _: True)
+    names = {child.name for child in disk.children(path) if not child.name.startswith(_STILL_OPEN)}
+    is_all_ours = all(map(_OUR_FILE.fullmatch, names - {manifest.NAME, manifest.NEXT, _MARKER}))
+    hidden = _hidden(path, os.urandom(8).hex())
+    if is_all_ours and not disk.is_fuse(path) and disk.try_rename(path, hidden):
+        _delete_folder(hidden)
+        return
+    with contextlib.suppress(OSError):  # The disk may be full.
+        _mark(path)
+    _delete_folder(path)
 
 
-def delete_leftovers(run: Path, is_stale: Callable[[str], bool]) -> None:
-    """Delete the hidden folders that killed saves and deletions left in `run`."""
+def delete_leftovers(run: Path, busy: Path | None) -> None:
+    """Delete what killed saves and deletions have left in `run`. The folder `busy` is being written."""
     for path in disk.children(run):
-        if _OUR_FOLDER.fullmatch(path.name) and not path.is_symlink() and is_stale(path.name):
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            is_spared = is_link(path) or (busy is not None and path.name == busy.name)
+            if not is_spared and (_OUR_FOLDER.fullmatch(path.name) or is_abandoned(path)):
                 _delete_folder(path)
+
+
+def _make_hidden(path: Path, save_id: str) -> bool:
+    """Make a marked, hidden folder beside `path`, if this mount can later rename it in one step."""
+    for old in disk.children(path.parent):
+        with contextlib.suppress(OSError):
+            if _OUR_FOLDER.fullmatch(old.name) and old.name.startswith(_hidden_prefix(path)) and not is_link(old):
+                _delete_folder(old)
+    missing = [folder for folder in path.parents if not disk.exists(folder)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for folder in missing:
+        disk.flush_folder(folder.parent)
+    if disk.is_fuse(path.parent):
+        return False
+    trial = _hidden(path, os.urandom(8).hex())
+    trial.mkdir()
+    try:
+        _mark(trial)
+        return disk.try_rename(trial, _hidden(path, save_id))
+    finally:
+        with contextlib.suppress(OSError):
+            if disk.exists(trial):
+                _delete_folder(trial)
+
+
+def _mark(folder: Path) -> None:
+    with contextlib.suppress(FileExistsError), open(folder / _MARKER, "x") as file:
+        file.write("zerorng is saving or deleting here, or was killed while it did.\n")
+
+
+def _promote(folder: Path) -> None:
+    """Make the next manifest the manifest. With no rename, it stands in while that is deleted and written anew."""
+    coming, current = folder / manifest.NEXT, folder / manifest.NAME
+    if not disk.try_rename(coming, current):
+        text = coming.read_bytes()
+        disk.flush_folder(folder)
+        current.unlink(missing_ok=True)
+        disk.write_new(current, text)
+        disk.flush_folder(folder)
+        with contextlib.suppress(OSError):  # A mount may forbid deleting.
+            coming.unlink()
+    disk.flush_folder(folder)
+
+
+def _move_by_file(folder: Path, path: Path) -> None:
+    """Reveal a checkpoint on a mount that renames only folders with few files. The manifest goes last."""
+    path.mkdir()
+    _mark(path)
+    for file in [*(file for file, _ in _our_files(folder)), folder / manifest.NAME]:
+        disk.flush_folder(path)
+        os.rename(file, path / file.name)
+    disk.flush_folder(path)
+    with contextlib.suppress(OSError):
+        (path / _MARKER).unlink()
+        folder.rmdir()
 
 
 def _hidden(path: Path, save_id: str) -> Path:
@@ -195,17 +255,6 @@ def _next_order(run: Path) -> int:
     return max(orders)
 
 
-def _try_rename(folder: Path, target: Path) -> bool:
-    """Rename a folder, unless this mount can't."""
-    try:
-        os.rename(folder, target)
-    except OSError as error:
-        if disk.is_unsupported(error) or error.errno == errno.EMFILE:  # That is how gcsfuse refuses.
-            return False
-        raise
-    return True
-
-
 def _our_files(folder: Path) -> list[tuple[Path, str]]:
     """Each with the id of its save."""
     return [(path, found[1] or found[2]) for path in disk.children(folder) if (found := _OUR_FILE.fullmatch(path.name))]
@@ -218,18 +267,10 @@ def _delete_files(folder: Path, is_stale: Callable[[str], bool]) -> None:
 
 
 def _delete_folder(folder: Path) -> None:
-    (folder / manifest.NAME).unlink(missing_ok=True)
+    """Delete all that is ours in a folder, the manifests first and the marker last."""
+    for name in (manifest.NEXT, manifest.NAME):
+        (folder / name).unlink(missing_ok=True)
     _delete_files(folder, lambda _: True)
-    folder.rmdir()
-
-
-def _flush(folder: Path) -> None:
-    """Make the names in a folder durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if not disk.is_unsupported(error):  # An object store has no folders to flush.
-            raise
-    finally:
-        os.close(descriptor)
+    (folder / _MARKER).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Others' files stay, and an object store's folder goes with its last file.
+        folder.rmdir()

@@ -95,7 +95,7 @@ class _Load:
             if entry.kind == VALUE and not hasattr(target, "load_state_dict"):
                 self._values[name] = target if isinstance(target, torch.Tensor) else choice.decode()
             if _access.is_sharded(target) and entry.kind != VALUE:
-                sources.append([name, _access.config(target).topology.data[0], entry.by_rank.index(choice.variant)])
+                sources.append([name, _access.config(target).topology.data[0], choice.variant_number])
             notices += choice.notices
         if self._with_random:
             notices += self._prepare_random(now)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import math
 import os
 import re
 import stat
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,14 +19,15 @@ import numpy as np
 import torch
 import xxhash
 
-from zerorng._checkpoint import values
-from zerorng._checkpoint.disk import is_outage
+from zerorng._checkpoint import disk, values
 from zerorng._checkpoint.errors import CheckpointError, MissingCheckpointError
 from zerorng._checkpoint.places import Places
+from zerorng._checkpoint.stripes import Stripe
 from zerorng._checkpoint.tensors import BLOCK_BYTES, STORED_AS, Box
 from zerorng._checkpoint.values import Keys, Node
 
-NAME, FORMAT, VERSION = "manifest.json", "zerorng-checkpoint", 1
+NAME, FORMAT, VERSION = "manifest.json", "zerorng-checkpoint", 2
+NEXT = "manifest.next.json"  # Where a manifest is written first. It stands in while NAME is missing or unfinished.
 MODULE, OPTIMIZER, STATEFUL, VALUE = KINDS = ("module", "optimizer", "stateful", "value")
 MAX_BYTES = 1 << 30
 CHECKSUM_BYTES = 8
@@ -42,22 +46,13 @@ class File(NamedTuple):
     checksum: str  # of the header and the blocks' checksums
 
 
-class Run(NamedTuple):
-    """Consecutive elements of a tensor, in one file."""
-
-    file: int
-    start: int
-    stop: int
-    offset: int
-    first_block: int
-
-
 class Stored(NamedTuple):
-    """A tensor in the files, and the runs that make it up."""
+    """A tensor in the files, and the stripes that make it up."""
 
+    id: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    runs: list[Run]
+    stripes: list[Stripe]
 
 
 class Leaf(NamedTuple):
@@ -93,13 +88,23 @@ class Entry(NamedTuple):
 
     kind: str
     class_name: str
-    by_rank: list[Variant]
+    numbers: list[int]  # by rank, into `variants`
+    variants: list[Variant | None]  # None for one that is in its rank's annex
+
+
+class Annex(NamedTuple):
+    """What one rank alone held. It is described in that rank's file, so that other ranks need not read of it."""
+
+    objects: dict[str, Variant]
+    random: Variant
+    tensors: dict[str, Stored]
 
 
 @dataclass(frozen=True)
 class Manifest:
     """A checkpoint's table of contents, read and checked."""
 
+    version: int
     id: str
     order: int
     places: Places
@@ -136,25 +141,29 @@ def open_regular(path: Path) -> int:
     return descriptor
 
 
+def locate(folder: Path) -> Path:
+    """The file that is the folder's manifest, if any is."""
+    disk.refresh(folder)
+    if disk.exists(folder / NEXT) and not _is_whole(folder / NAME) and _is_whole(folder / NEXT):
+        return folder / NEXT
+    return folder / NAME
+
+
 def peek_order(folder: Path) -> int | None:
     """The `order` of the checkpoint in `folder`, from the first bytes alone; None if it doesn't look like one."""
     try:
-        with open(open_regular(folder / NAME), "rb") as file:
+        with open(open_regular(locate(folder)), "rb") as file:
             head = _HEAD.match(file.read(256).removeprefix(codecs.BOM_UTF8))
     except OSError as error:
-        if is_outage(error):
+        if disk.is_outage(error):
             raise
         return None
     return int(head[2]) if head and int(head[2]) < _MAX_COUNT else None
 
 
 def read(folder: Path) -> Manifest:
-    path = folder / NAME
     try:
-        with open(open_regular(path), "rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
-                raise CheckpointError(f"{path} has {size} bytes, and a manifest has at most {MAX_BYTES}.")
-            return parse(file.read(size), path)
+        return _read(locate(folder))
     except FileNotFoundError:
         raise MissingCheckpointError(
             f"There is no checkpoint at {folder}: {NAME} is missing. Give the path that zerorng.save() got, or "
@@ -163,7 +172,24 @@ def read(folder: Path) -> Manifest:
     except NotADirectoryError:
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder that zerorng.save() made.") from None
     except OSError as error:
-        raise CheckpointError(f"{path} can't be read: {error}.") from error
+        raise CheckpointError(f"{folder / NAME} can't be read: {error}.") from error
+
+
+def _read(path: Path) -> Manifest:
+    with open(open_regular(path), "rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > MAX_BYTES:
+            raise CheckpointError(f"{path} has {size} bytes, and a manifest has at most {MAX_BYTES}.")
+        return parse(file.read(size), path)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        _read(path)
+    except (OSError, CheckpointError) as error:
+        if disk.is_outage(error):
+            raise
+        return isinstance(error, NewerFormatError)
+    return True
 
 
 class NewerFormatError(CheckpointError):
@@ -173,9 +199,8 @@ class NewerFormatError(CheckpointError):
 def parse(text: bytes, path: Path) -> Manifest:
     """Check everything. Whatever `text` is, only CheckpointError is raised."""
     text = text.removeprefix(codecs.BOM_UTF8).rstrip()  # An editor may have added these.
-    try:
-        _require(_nesting(text) <= _MAX_NESTING, f"it is nested more than {_MAX_NESTING} deep")
-        fields = json.loads(text.decode())
+    with checking(path):
+        fields = load_json(text)
         _require(fields["format"] == FORMAT, "it is not zerorng's")
         if _count(fields["version"]) > VERSION:
             raise NewerFormatError(
@@ -185,8 +210,30 @@ def parse(text: bytes, path: Path) -> Manifest:
         head = _HEAD.match(text)
         blank = head and text[: head.start(1)] + b"0" * 32 + text[head.end(1) :]
         _require(blank and xxhash.xxh3_128_hexdigest(blank) == fields["checksum"], "its checksum is wrong")
-        _require(fields["version"] == VERSION, "its version is 0")
+        _require(fields["version"] > 0, "its version is 0")
         return _manifest(fields)
+
+
+def parse_annex(text: str, manifest: Manifest, path: Path) -> Annex:
+    """As `parse`, for the annex of the data file at `path`."""
+    with checking(path):
+        fields = load_json(text.encode())
+        own = _tensors(fields["tensors"], manifest.files, manifest.version)
+        tensors = ChainMap(manifest.tensors, own)
+        objects = {name: _variant(variant, tensors) for name, variant in fields["objects"].items()}
+        return Annex(objects, _variant(fields["random"], tensors), own)
+
+
+def load_json(text: bytes) -> Any:
+    _require(_nesting(text) <= _MAX_NESTING, f"it is nested more than {_MAX_NESTING} deep")
+    return json.loads(text.decode())
+
+
+@contextlib.contextmanager
+def checking(path: Path) -> Iterator[None]:
+    """A block in which any error means that the file at `path` is malformed."""
+    try:
+        yield
     except CheckpointError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
@@ -194,7 +241,7 @@ def parse(text: bytes, path: Path) -> Manifest:
         raise CheckpointError(f"{path} is damaged: {why:.200}. Use another checkpoint.") from error
 
 
-def leaf_of(node: Node, tensors: dict[str, Stored]) -> Leaf:
+def leaf_of(node: Node, tensors: Mapping[str, Stored]) -> Leaf:
     if "tensor" in node:
         shape = tensors[node["tensor"]].shape
         return Leaf(node["tensor"], Box.whole(shape), shape, is_shard=False)
@@ -216,36 +263,57 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     for rank, file in enumerate(files):
         _require(file.name == file_name(save_id, rank), f"{file.name!r:.80} is not the name of rank {rank}'s file")
         _require(file.header_bytes + CHECKSUM_BYTES * file.blocks <= file.size, f"{file.name} is too short")
-    tensors = {key: _stored(tensor, files) for key, tensor in fields["tensors"].items()}
-    claimed = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
-    _require(claimed <= sum(file.size for file in files), "its tensors are larger than its files")
+    tensors = _tensors(fields["tensors"], files, fields["version"])
     objects = {name: _entry(entry, len(files), tensors) for name, entry in fields["objects"].items()}
     random = _entry(fields["random"], len(files), tensors)
-    return Manifest(save_id, _count(fields["order"]), places, files, tensors, objects, random)
+    return Manifest(fields["version"], save_id, _count(fields["order"]), places, files, tensors, objects, random)
 
 
-def _stored(fields: dict[str, Any], files: list[File]) -> Stored:
-    _require(fields["dtype"] in STORED_AS, f"the dtype {fields['dtype']!r:.40} is unknown")
-    dtype, shape = getattr(torch, fields["dtype"]), _shape(fields["shape"])
-    runs, covered = [Run(*map(_count, run)) for run in fields["runs"]], 0
+def _tensors(table: dict[str, Any], files: list[File], version: int) -> dict[str, Stored]:
+    tensors = {}
+    for key, fields in table.items():
+        _require(fields["dtype"] in STORED_AS, f"the dtype {fields['dtype']!r:.40} is unknown")
+        dtype, shape = getattr(torch, fields["dtype"]), _shape(fields["shape"])
+        rows = fields["stripes"] if version > 1 else _stripes_of_format_1(fields["runs"], files, dtype.itemsize)
+        tensors[key] = Stored(key, dtype, shape, _stripes(rows, len(files), math.prod(shape)))
+    claimed = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
+    _require(claimed <= sum(file.size for file in files), "its tensors are larger than its files")
+    return tensors
+
+
+def _stripes(rows: list[Any], files: int, numel: int) -> list[Stripe]:
+    stripes, covered = [], 0
+    for start, file, length, runs, stride in rows:
+        stripe = Stripe(_count(start), _count(file), _count(length), _count(runs), stride)
+        _require(covered == start < stripe.stop, "a tensor's runs leave a gap or overlap")
+        _require(type(stride) is int and file < files and 0 <= file + (runs - 1) * stride < files, "a file is unknown")
+        stripes.append(stripe)
+        covered = stripe.stop
+    _require(covered == numel, "a tensor's runs do not cover it")
+    return stripes
+
+
+def _stripes_of_format_1(runs: list[Any], files: list[File], itemsize: int) -> list[Stripe]:
+    """It lists every run, with the place in its file that the file's header also gives."""
+    stripes = []
     for run in runs:
-        file, size = files[run.file], (run.stop - run.start) * dtype.itemsize
-        _require(covered == run.start < run.stop, "a tensor's runs leave a gap or overlap")
-        inside = file.header_bytes <= run.offset <= file.size - CHECKSUM_BYTES * file.blocks - size
-        _require(inside and run.first_block + blocks_in(size) <= file.blocks, "a run lies outside its file")
-        covered = run.stop
-    _require(covered == math.prod(shape), "a tensor's runs do not cover it")
-    return Stored(dtype, shape, runs)
+        number, start, stop, offset, first_block = map(_count, run)
+        file, size = files[number], (stop - start) * itemsize
+        inside = file.header_bytes <= offset <= file.size - CHECKSUM_BYTES * file.blocks - size
+        _require(inside and first_block + blocks_in(size) <= file.blocks, "a run lies outside its file")
+        stripes.append(Stripe(start, number, stop - start))
+    return stripes
 
 
 def _entry(fields: dict[str, Any], ranks: int, tensors: dict[str, Stored]) -> Entry:
     _require(fields["kind"] in KINDS, f"the kind {fields['kind']!r:.40} is unknown")
-    variants = [_variant(variant, tensors) for variant in fields["variants"]]
-    _require(len(fields["ranks"]) == ranks, "an object lacks some ranks' state")
-    return Entry(fields["kind"], _text(fields["class"]), [variants[_count(index)] for index in fields["ranks"]])
+    variants = [None if variant is None else _variant(variant, tensors) for variant in fields["variants"]]
+    numbers = list(map(_count, fields["ranks"]))
+    _require(len(numbers) == ranks and max(numbers) < len(variants), "an object lacks some ranks' state")
+    return Entry(fields["kind"], _text(fields["class"]), numbers, variants)
 
 
-def _variant(fields: dict[str, Any], tensors: dict[str, Stored]) -> Variant:
+def _variant(fields: dict[str, Any], tensors: Mapping[str, Stored]) -> Variant:
     leaves: dict[Keys, Leaf] = {}
 
     def note(keys: Keys, node: Node) -> Leaf:

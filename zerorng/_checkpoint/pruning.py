@@ -74,8 +74,7 @@ def _surplus(call: CollectiveCall, run: Path, series: list[Any], keep: int) -> l
 
 
 def _delete(run: Path, names: list[str]) -> list[str]:
-    busy = folder_being_written()
-    folder.delete_leftovers(run, lambda name: busy is None or name != busy.name)
+    folder.delete_leftovers(run, folder_being_written())
     links = disk.patiently(lambda: [path for path in disk.children(run) if folder.is_link(path)])
     linked = disk.patiently(lambda: {folder.identity(path) for path in links if disk.exists(path)})
     unlinked = disk.patiently(lambda: [name for name in names if folder.identity(run / name) not in linked])

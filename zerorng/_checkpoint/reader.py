@@ -2,74 +2,115 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from zerorng._checkpoint import datafile, manifest
+from zerorng._checkpoint import datafile, disk, manifest
 from zerorng._checkpoint.errors import CheckpointError
-from zerorng._checkpoint.manifest import Leaf, Stored
+from zerorng._checkpoint.manifest import Annex, Entry, Leaf, Stored, Variant
+from zerorng._checkpoint.stripes import runs_between
 from zerorng._checkpoint.tensors import BLOCK_BYTES, Box, flat, memory_of
+
+_Result = TypeVar("_Result")
 
 _MAX_OPEN_FILES = 128
 _BATCH_BYTES = 32 * BLOCK_BYTES
 
 
 class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
-    """A manifest, and its files, which are opened as they are needed."""
+    """A manifest, and its files, which are opened as they are needed. A read that meets an outage is tried again.
+
+    `tensors` has the manifest's, and those of the variants that have been asked for.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, manifest.read(path)
+        self.path, self.manifest = path, disk.patiently(lambda: manifest.read(path))
+        self.tensors = dict(self.manifest.tensors)
         self._open: dict[int, datafile.Reader] = {}
+        self._headers: dict[int, datafile.Header] = {}
+        self._annexes: dict[int, Annex] = {}
         self._scratch = memoryview(bytearray(BLOCK_BYTES))
 
     def __exit__(self, *_: object) -> None:
         while self._open:
             self._open.popitem()[1].close()
 
+    def variant(self, entry: Entry, rank: int) -> Variant:
+        """What a saved rank held of one of the manifest's entries."""
+        if (variant := entry.variants[entry.numbers[rank]]) is not None:
+            return variant
+        if rank not in self._annexes:
+            annex = self._annexes[rank] = manifest.parse_annex(
+                self._header(rank).annex, self.manifest, self._path(rank)
+            )
+            self.tensors.update({key: tensor for key, tensor in annex.tensors.items() if key not in self.tensors})
+        if entry is self.manifest.random:
+            return self._annexes[rank].random
+        name = next(name for name, each in self.manifest.objects.items() if each is entry)
+        with manifest.checking(self._path(rank)):
+            return self._annexes[rank].objects[name]
+
     def check_files(self, share: int = 0, shares: int = 1) -> None:
         """Check that one share of the files are there, whole, and this checkpoint's. Their tensors are not read."""
         for index in range(share, len(self.manifest.files), shares):
-            self._file(index)
+            self._use(index, lambda _: None)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Check every byte of one share of the files."""
         self.check_files(share, shares)
-        runs = [(run, tensor) for tensor in self.manifest.tensors.values() for run in tensor.runs]
-        for run, tensor in sorted(runs, key=lambda pair: (pair[0].file, pair[0].offset)):
-            if run.file % shares == share:
-                self.read(tensor, run.start, run.stop, None)
+        for index in range(share, len(self.manifest.files), shares):
+            for extent in self._header(index).extents.values():
+                self._read(index, extent, 0, extent.size, None)
 
     def read(self, tensor: Stored, start: int, stop: int, out: torch.Tensor | None) -> None:
         """Check elements [start, stop), and put them in the flat CPU tensor `out` if there is one."""
         if start == stop:
             return
         width, memory = tensor.dtype.itemsize, None if out is None else memory_of(out)
-        for run in tensor.runs[bisect.bisect_right(tensor.runs, start, key=lambda run: run.stop) :]:
-            if run.start >= stop:
-                break
+        for run in runs_between(tensor.stripes, start, stop):
+            extent = self._header(run.file).extents.get(datafile.run_name(tensor.id, run.start))
+            if extent is None or extent.size != (run.stop - run.start) * width:
+                raise CheckpointError(f"{self._path(run.file)} lacks a listed run. Use another checkpoint.")
             low, high = max(start, run.start), min(stop, run.stop)
             target = None if memory is None else memory[(low - start) * width : (high - start) * width]
-            size, first, last = ((at - run.start) * width for at in (run.stop, low, high))
-            self._file(run.file).read(run, size, first, last, target, self._scratch)
+            self._read(run.file, extent, (low - run.start) * width, (high - run.start) * width, target)
 
-    def _file(self, index: int) -> datafile.Reader:
-        if index not in self._open:
-            if len(self._open) == _MAX_OPEN_FILES:
-                self._open.popitem()[1].close()
-            self._open[index] = datafile.Reader(self.path, self.manifest.files[index])
-        return self._open[index]
+    def _read(self, index: int, extent: datafile.Extent, start: int, stop: int, out: memoryview | None) -> None:
+        self._use(index, lambda file: file.read(extent, start, stop, out, self._scratch))
+
+    def _header(self, index: int) -> datafile.Header:
+        if index not in self._headers:
+            self._headers[index] = self._use(index, datafile.Reader.parse_header)
+        return self._headers[index]
+
+    def _path(self, index: int) -> Path:
+        return self.path / self.manifest.files[index].name
+
+    def _use(self, index: int, use: Callable[[datafile.Reader], _Result]) -> _Result:
+        def attempt() -> _Result:
+            if index not in self._open:
+                if len(self._open) == _MAX_OPEN_FILES:
+                    self._open.popitem()[1].close()
+                self._open[index] = datafile.Reader(self.path, self.manifest.files[index])
+            try:
+                return use(self._open[index])
+            except CheckpointError:
+                self._open.pop(index).close()  # A handle that has gone stale stays so.
+                raise
+
+        return disk.patiently(attempt)
 
 
 class SavedTensor:
     """A tensor that is still on the disk, as blocks that the ranks of a tensor group held."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, leaves: list[Leaf]) -> None:
-        stored = checkpoint.manifest.tensors
+        stored = checkpoint.tensors
         self.name, self.shape, self.dtype = name, leaves[0].shape, stored[leaves[0].id].dtype
         self.is_shard = leaves[0].is_shard
         alike = [leaf for leaf in leaves if (leaf.shape, stored[leaf.id].dtype) == (self.shape, self.dtype)]
@@ -136,4 +177,4 @@ class SavedTensor:
             )
 
     def _stored(self, block: Box) -> Stored:
-        return self._checkpoint.manifest.tensors[self.ids[block]]
+        return self._checkpoint.tensors[self.ids[block]]

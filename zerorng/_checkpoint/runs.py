@@ -68,7 +68,7 @@ def damage_of(call: CollectiveCall, path: Path) -> str | None:
             return str(error)
         return None
 
-    first: str | None = call.run(functools.partial(disk.patiently, own_share), lambda found: max(found, key=bool))
+    first: str | None = call.run(own_share, lambda found: max(found, key=bool))
     return first
 
 

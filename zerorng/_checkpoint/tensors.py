@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from zerorng._compat.tensors import is_dtensor, local_tensor
 
@@ -118,14 +117,6 @@ def blocks_of(elements: torch.Tensor) -> Iterator[memoryview]:
         memory = memory_of(elements[first : first + step].cpu())
         for start in range(0, len(memory), BLOCK_BYTES):
             yield memory[start : start + BLOCK_BYTES]
-
-
-def content_id(tensor: torch.Tensor, shape: tuple[int, ...]) -> str:
-    """A name that is equal for equal tensors. Ranks find what they share by it, with no guess about the model."""
-    digest = xxhash.xxh3_128(f"{tensor.dtype}{shape}".encode())
-    for block in blocks_of(flat(tensor)):
-        digest.update(block)
-    return digest.hexdigest()
 
 
 def address_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import errno
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from zerorng._checkpoint import datafile, places
+from zerorng._checkpoint import datafile, disk, places
 from zerorng._checkpoint.capture import Capture, class_of, kind_of, with_states
 from zerorng._checkpoint.collective import NOT_SHARED, CollectiveCall, as_path, require_equal
 from zerorng._checkpoint.datafile import Fragment
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.folder import Draft
 from zerorng._checkpoint.manifest import STATEFUL
+from zerorng._checkpoint.stripes import Run, stripes_of
 from zerorng.comm._launch import warn_if_unjoined
 
 _SHARE_BYTES = 32 << 20  # A replicated tensor is dealt out to its holders in fragments of up to this size.
 
 
 class Save:
-    """One save on one rank. Building it is collective: it refuses what can't be stored, then makes the empty files."""
+    """One save on one rank. Building it is collective: it refuses what can't be stored, then makes the folder."""
 
     def __init__(self, call: CollectiveCall, path: Any, objects: dict[str, Any], first: Callable[[], None]) -> None:
         warn_if_unjoined(call.name)
@@ -42,9 +44,12 @@ class Save:
             }
 
         plan = call.run(report, self._plan)
-        self.draft = Draft(self._path, plan["id"], plan["is_new"])
+        self.draft = Draft(self._path, plan["id"], plan["is_new"], plan["is_hidden"])
         capture = self._capture
         self._speaks_for = [name for name in objects if plan["speakers"][name][capture.keys[name]] == call.rank]
+        self._annexed = [name for name in self._speaks_for if call.rank in plan["loners"][name]]
+        listed = set(plan["shares"]).union(*(ids for name, ids in capture.ids.items() if name not in self._annexed))
+        self._annexed_ids = capture.described.keys() - listed if call.rank else set()
         self._fragments = capture.fragments
         for key, tensor in capture.held.items():
             shares = plan["shares"].get(key, [[call.rank, 0, tensor.numel()]])
@@ -76,11 +81,14 @@ class Save:
         require_equal([report["path"] for report in reports], "paths")
         require_equal([{name: kind for name, (kind, _) in report["objects"].items()} for report in reports], "objects")
         speakers: dict[str, dict[str, int]] = {}  # For each variant of each object, the first rank that holds it.
+        loners: dict[str, list[int]] = {}  # For each object, the ranks after 0 that share their variant with none.
         objects = {}
         for name, (kind, class_name) in reports[0]["objects"].items():
             keys = [report["keys"][name] for report in reports]
             numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
             speakers[name] = {key: rank for rank, key in reversed(list(enumerate(keys)))}
+            holders = Counter(keys)
+            loners[name] = [rank for rank, key in enumerate(keys) if rank and holders[key] == 1]
             is_common = all(report["objects"][name][1] == class_name for report in reports)
             objects[name] = {
                 "kind": kind,
@@ -89,37 +97,48 @@ class Save:
             }
         layout = places.from_reports([report["place"] for report in reports])
         shares = deal([report["held"] for report in reports], [report["own_bytes"] for report in reports])
-        draft = Draft.at(self._path)
-        self._fields = {"id": draft.id, "torch": str(torch.__version__), "layout": layout.to_json(), "objects": objects}
         try:
-            draft.begin(len(reports))
+            draft = Draft.begin(self._path)
         except OSError as error:
-            draft.abandon()
-            raise CheckpointError(f"{self._path} can't be written: {error}.") from error
-        return {"id": draft.id, "is_new": draft.is_new, "speakers": speakers, "shares": shares}
+            raise _unwritable(self._path, error) from error
+        self._fields = {"id": draft.id, "torch": str(torch.__version__), "layout": layout.to_json(), "objects": objects}
+        where = {"id": draft.id, "is_new": draft.is_new, "is_hidden": draft.is_hidden}
+        return where | {"speakers": speakers, "loners": loners, "shares": shares}
 
     def _write(self) -> dict[str, Any]:
+        """Write this rank's file, and return what the manifest needs of it."""
         path, capture = self.draft.file(self._rank), self._capture
         try:
-            file, runs = datafile.write(path, self._rank, self._fragments)
-        except FileNotFoundError as error:
-            raise CheckpointError(f"{path}, which rank 0 has just made, is not there. {NOT_SHARED}") from error
+            if self._rank and not disk.await_file(self.draft.marker):
+                raise CheckpointError(f"{self.draft.marker}, which rank 0 has just made, is not there. {NOT_SHARED}")
+            file = datafile.write(path, self._fragments, self._annex() if self._rank else None)
         except OSError as error:
-            raise CheckpointError(f"{path} can't be written: {error}.") from error
-        firsts = {key for key, run in runs if run.start == 0}
-        return {
+            raise _unwritable(path, error) from error
+        return self._tensor_report(annexed=False) | {
             "file": file._asdict(),
+            "variants": {name: None if name in self._annexed else capture.variants[name] for name in self._speaks_for},
+            "states": {name: states for name, states in capture.states.items() if name not in self._annexed},
+        }
+
+    def _annex(self) -> dict[str, Any]:
+        capture = self._capture
+        objects = {name: capture.variants[name] for name in self._annexed}
+        for name in objects.keys() & capture.states.keys():
+            objects[name] = with_states(objects[name], capture.states[name])
+        tensors = tensor_table({self._rank: self._tensor_report(annexed=True)})
+        return {"objects": objects, "random": capture.random, "tensors": tensors}
+
+    def _tensor_report(self, *, annexed: bool) -> dict[str, Any]:
+        """This rank's runs, and the dtype and shape of the tensors that begin here."""
+        runs = [fragment[:3] for fragment in self._fragments if (fragment.id in self._annexed_ids) == annexed]
+        firsts, described = {key for key, start, _ in runs if start == 0}, self._capture.described
+        empty = {key for key, what in described.items() if 0 in what["shape"] and (key in self._annexed_ids) == annexed}
+        return {
             "runs": runs,
-            "tensors": {key: what for key, what in capture.described.items() if key in firsts or 0 in what["shape"]},
-            "variants": {name: capture.variants[name] for name in self._speaks_for},
-            "states": capture.states,
-            "random": capture.random,
+            "tensors": {key: what for key, what in described.items() if key in firsts or key in empty},
         }
 
     def _commit(self, reports: list[dict[str, Any]]) -> None:
-        tensors = {key: what | {"runs": []} for report in reports for key, what in report["tensors"].items()}
-        for key, run in sorted((pair for report in reports for pair in report["runs"]), key=lambda pair: pair[1][1]):
-            tensors[key]["runs"].append(run)
         for name, entry in self._fields["objects"].items():
             entry["variants"] = [report["variants"][name] for report in reports if name in report["variants"]]
             states: dict[int, list[Any]] = defaultdict(list)
@@ -130,14 +149,32 @@ class Save:
                 entry["variants"][number] = with_states(entry["variants"][number], entries)
         random = {"kind": STATEFUL, "class": "", "ranks": list(range(len(reports)))}
         fields = {
-            "random": random | {"variants": [report["random"] for report in reports]},
+            "random": random | {"variants": [self._capture.random] + [None] * (len(reports) - 1)},
             "files": [report["file"] for report in reports],
-            "tensors": tensors,
+            "tensors": tensor_table(dict(enumerate(reports))),
         }
         try:
             self.draft.commit(self._fields | fields)
         except OSError as error:
-            raise CheckpointError(f"The manifest of {self._path} can't be written: {error}.") from error
+            raise _unwritable(f"The manifest of {self._path}", error) from error
+
+
+def tensor_table(reports: dict[int, dict[str, Any]]) -> dict[str, Any]:
+    """The field `tensors`, from the `runs` and `tensors` that some ranks have reported."""
+    runs = defaultdict(list)
+    for rank, report in reports.items():
+        for key, start, stop in report["runs"]:
+            runs[key].append(Run(rank, start, stop))
+    return {
+        key: what | {"stripes": stripes_of(sorted(runs[key], key=lambda run: run.start))}
+        for report in reports.values()
+        for key, what in report["tensors"].items()
+    }
+
+
+def _unwritable(what: object, error: OSError) -> CheckpointError:
+    hint = " Saving over a checkpoint needs the right to delete files." if error.errno == errno.EPERM else ""
+    return CheckpointError(f"{what} can't be written: {error}.{hint}")
 
 
 def deal(held: list[dict[str, list[int]]], loads: list[int]) -> dict[str, list[list[int]]]:

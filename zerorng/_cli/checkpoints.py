@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import math
 import reprlib
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import Any
 from zerorng._checkpoint import values
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.export import export, seed_and_clock
-from zerorng._checkpoint.manifest import VALUE, VERSION, Entry, Manifest
+from zerorng._checkpoint.manifest import VALUE, Entry, Variant
 from zerorng._checkpoint.reader import Checkpoint
 from zerorng._checkpoint.tensors import dtype_name
 
@@ -46,33 +47,32 @@ def _run(command: Callable[[Checkpoint, argparse.Namespace], None], args: argpar
 def _inspect(checkpoint: Checkpoint, args: argparse.Namespace) -> None:
     saved = checkpoint.manifest
     when = datetime.datetime.fromtimestamp(saved.order // 10**9, datetime.timezone.utc)
-    print(f"{args.path}: format {VERSION}, saved {when:%Y-%m-%d %H:%M:%S} UTC on {saved.places}")
+    print(f"{args.path}: format {saved.version}, saved {when:%Y-%m-%d %H:%M:%S} UTC on {saved.places}")
     found = seed_and_clock(checkpoint)
     print("No seed." if found is None else f"Seed {found[0]}, clock {found[1]}.")
     width = max(map(len, saved.objects), default=0)
     for name, entry in saved.objects.items():
-        print(f"  {name:{width}}  {_summary(saved, entry)}")
+        variants = list(dict.fromkeys(checkpoint.variant(entry, rank) for rank in range(len(saved.files))))
+        print(f"  {name:{width}}  {_summary(checkpoint, entry, variants)}")
         if args.tensors:
-            leaves = {keys: leaf for variant in entry.by_rank[::-1] for keys, leaf in variant.leaves.items()}
+            leaves = {keys: leaf for variant in variants[::-1] for keys, leaf in variant.leaves.items()}
             for keys, leaf in leaves.items():
-                print(
-                    f"    {values.name_of(name, keys)}  {dtype_name(saved.tensors[leaf.id].dtype)} {list(leaf.shape)}"
-                )
+                dtype = dtype_name(checkpoint.tensors[leaf.id].dtype)
+                print(f"    {values.name_of(name, keys)}  {dtype} {list(leaf.shape)}")
     sys.stdout.flush()
     checkpoint.verify()
     print(f"Verified {_count(len(saved.files), 'file')}, {_size(sum(file.size for file in saved.files))}.")
 
 
-def _summary(saved: Manifest, entry: Entry) -> str:
-    variants = list(dict.fromkeys(entry.by_rank))
+def _summary(checkpoint: Checkpoint, entry: Entry, variants: list[Variant]) -> str:
     first = variants[0]
     if entry.kind == VALUE and not first.leaves:
         text = reprlib.repr(values.decode(first.state, lambda *_: None))
     else:
         text = entry.class_name or entry.kind
-    stored = [saved.tensors[key] for key in {leaf.id for variant in variants for leaf in variant.leaves.values()}]
+    stored = [checkpoint.tensors[key] for key in {leaf.id for variant in variants for leaf in variant.leaves.values()}]
     if stored:
-        size = sum(tensor.runs[-1].stop * tensor.dtype.itemsize for tensor in stored if tensor.runs)
+        size = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in stored)
         text += f", {_count(len({keys for variant in variants for keys in variant.leaves}), 'tensor')}, {_size(size)}"
     return text if len(variants) == 1 else f"{text} (ranks held {len(variants)} different parts or versions)"
 
