@@ -25,15 +25,24 @@ def _seeds_after_zerorng(script):
     return script.reseeds_each_epoch or any(script.is_before(seeded_at, stage) for stage in own)
 
 
+def _weights_differ_at_first(script):
+    return script.loads == "rank 0" or script.seeding == "seed + rank" or script.is_before("model", "seed")
+
+
 CAUSES = [
     Cause("model=", lambda script: not script.gives_model, NUMBERS | {"raised"}),
-    # zerorng mends this one as it warns.
     Cause(
         "Weights were changed on some ranks only",
         lambda script: script.loads == "rank 0" and script.is_before(script.shards_at, "load"),
-        set(),
+        NUMBERS,
         may_be_harmless=True,
     ),
+    Cause(
+        "A copy of the model",
+        lambda script: script.teacher == "a copy" and _weights_differ_at_first(script),
+        NUMBERS,
+    ),
+    Cause("changes in forward", lambda script: script.buffers_lag, NUMBERS),
     Cause('draws="same"', lambda script: script.draws is None and script.seeding != "seed + rank", SHARED_DRAWS),
     Cause('draws="different"', lambda script: script.draws is None and script.seeding != "one seed", OWN_DRAWS),
     Cause("drew from the `init` stream", lambda script: script.inits_after_the_optimizer, OWN_DRAWS),
@@ -48,7 +57,11 @@ CAUSES = [
     # So are masks that are equal on all replicas, though DDP's were too.
     Cause(
         "Replicas hold equal random states",
-        lambda script: script.seeding == "one seed" and script.dropout and script.gives_seed == "no init",
+        lambda script: (
+            script.seeding == "one seed"
+            and (script.dropout or script.noise == "torch")
+            and script.gives_seed == "no init"
+        ),
         set(),
         may_be_harmless=True,
     ),

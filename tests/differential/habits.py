@@ -65,8 +65,22 @@ class Script:
     def follows_the_manual(self):
         """Whether the port says all that it can. Then being told is not enough: it must be right."""
         seeds_once = self.gives_seed == "to init" and not self.reseeds_each_epoch
-        is_in_order = not self.inits_after_the_optimizer
-        return self.way == "shard" and self.gives_model and self.draws is not None and seeds_once and is_in_order
+        copies_last = self.teacher != "a copy" or self.is_before(self.shards_at, "teacher")
+        loads_first = self.teacher != "a copy" or self.is_before("load", self.shards_at)
+        is_in_order = not self.inits_after_the_optimizer and copies_last and loads_first
+        return (
+            self.way == "shard"
+            and self.gives_model
+            and self.draws is not None
+            and seeds_once
+            and is_in_order
+            and not self.buffers_lag
+        )
+
+    @property
+    def buffers_lag(self):
+        """Whether a forward pass reads a buffer that DDP would have copied since the last step."""
+        return self.buffers == "running mean" and self.accumulates == "yes"
 
     @property
     def shards_at(self):
@@ -111,7 +125,7 @@ class Script:
         equal_in_set_up, equal_in_training = self.seeding != "seed + rank", self.seeding == "one seed"
         needs = [
             (self.split in ("random_split", "numpy", "python"), equal_in_set_up),
-            (self.batches == "sliced permutation", equal_in_training),
+            (self.batches == "sliced permutation", equal_in_training and self.alone != "evaluates"),
             (self.batches in ("random", "shuffled loader"), not equal_in_training),
             (self.batches in ("early iterator", "numpy generator"), not equal_in_set_up),
             (self.holds == "head, then body", self.frozen == "body, at first"),

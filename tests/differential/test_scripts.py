@@ -60,6 +60,35 @@ def test_a_known_gap(judge, gap):
 
 
 @pytest.mark.parametrize(
+    ("script", "outcome"),
+    [
+        (Script(batches="sliced permutation"), "told"),
+        (Script(loads="rank 0", teacher="a copy", way="shard", gives_model=True, gives_draws=True), "told"),
+        (Script(buffers="running mean", accumulates="yes", gives_model=True), "told"),
+        (Script(buffers="running mean", accumulates="no_sync", gives_model=True), "matched"),
+        (Script(holds="head", alone="logs norm"), "told"),
+        (Script(frozen="body, at first", holds="head, body", ports_both=False), "told"),
+        (Script(seeding="one seed, then seed + rank", dropout=True, gives_seed="no init"), "matched"),
+        (
+            Script(
+                batches="sliced permutation",
+                branches=True,
+                restarts="a new optimizer",
+                kind="AdamW",
+                clears="to zeros",
+                way="shard",
+                gives_draws=True,
+            ),
+            "matched",
+        ),
+    ],
+    ids=str,
+)
+def test_a_rare_script(judge, script, outcome):
+    assert (verdict := judge.judge(script)).outcome == outcome, str(verdict)
+
+
+@pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
         ("lr=0.1,", "lr=0.1001,", "silent: weights"),

@@ -146,6 +146,20 @@ def plain_optimizer_that_starts_late(options):
         train(generator, plain, steps=1)
 
 
+def plain_optimizer_whose_weights_thaw(options):
+    model = square(0)
+    optimizers = zerorng.optim.SGD(model[2].parameters(), **options), torch.optim.SGD(model[:2].parameters())
+    for is_thawed in (False, True):
+        model[:2].requires_grad_(is_thawed)
+        train(model, *optimizers, steps=20)
+
+
+def norm_of_more_than_the_optimizer_holds(options):
+    model = square(0)
+    optimizer = zerorng.optim.SGD(model[2].parameters(), **options)
+    train(model, optimizer, after_backward=lambda: [float(p.grad.norm()) for p in model.parameters()])
+
+
 def module_that_model_leaves_out(options):
     first, second = square(0), square(0)
     optimizers = (
@@ -185,6 +199,8 @@ def heard(script, *args):
             "trainable parameters that no zerorng optimizer holds: Sequential.0.weight",
         ),
         (plain_optimizer_that_starts_late, "trainable parameters that no zerorng optimizer holds: Sequential.0."),
+        (plain_optimizer_whose_weights_thaw, "trainable parameters that no zerorng optimizer holds: Sequential.0."),
+        (norm_of_more_than_the_optimizer_holds, "nothing averages those of parameters that no zerorng optimizer holds"),
         (module_that_model_leaves_out, "trainable parameters that no zerorng optimizer holds: Sequential.0."),
         (by_hand_now_and_then, "trainable parameters that no zerorng optimizer holds: Sequential.0.weight."),
     ],
@@ -209,6 +225,24 @@ def loaded_late(knows_model):
 def test_weights_that_rank_0_loads_after_the_build_are_kept_and_told_of(play, knows_model):
     (message,), others = play(2, heard, loaded_late, knows_model)
     assert "Load weights before building the optimizer" in message and others == []
+
+
+def copied_early(then):
+    model = square(rank())
+    teacher = copy.deepcopy(model)
+    optimizer = zerorng.optim.SGD(model.parameters(), model=[model, teacher] if then == "listed" else model)
+    if then == "loaded":
+        teacher.load_state_dict(model.state_dict())
+    if then == "meant":
+        zerorng.shard(optimizer, model=[])
+    train(model, optimizer)
+
+
+def test_a_copy_from_before_the_weights_were_shared_is_told_of(play):
+    first, (message,) = play(2, heard, copied_early, "nothing")
+    assert "A copy of the model, with a Linear in it" in message and first == []
+    for then in ("listed", "loaded", "meant"):
+        assert play(2, heard, copied_early, then) == [[], []]
 
 
 def second_phase(is_closed):

@@ -72,7 +72,9 @@ def test_a_seed_after_the_optimizer_is_told_of_when_later_draws_ignore_it(draws)
 
     (notice,) = notices_of([0])
     assert "torch.manual_seed(5)" in notice and "seed=1" in notice
-    assert notices_of(range(4)) == notices_of([2]) == notices_of([0], dropout=False) == []
+    (notice,) = notices_of([2])
+    assert "torch.manual_seed(7)" in notice
+    assert notices_of(range(4)) == notices_of([0], dropout=False) == []
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "Adagrad"])

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, random_split
 
 import zerorng
-from tests.ranks import Pool
+from tests.ranks import Pool, run_ranks
 from tests.rng.support import draw_all, heard, layout
 from zerorng import rng
 from zerorng.rng import _hooks
@@ -74,6 +74,26 @@ def noise():
     return torch.randn(3, 4)
 
 
+def permute(length=50):
+    return torch.randperm(length)
+
+
+def shuffle(generator):
+    generator.shuffle(list(range(500)))
+
+
+def plain(script, *draws, **options):
+    """Draws between building the optimizer and training with no loop over micro-batches."""
+    script.build()
+    for draw in draws:
+        draw()
+    script.train(looping=False, **options)
+
+
+def jitter():
+    return random.gauss(0, 1), np.random.randn(30)
+
+
 SPLIT, STOCK, LOOP, THREADS = "random_split()", "plain torch optimizer", "before its zerorng.microbatches()", "thread"
 CASES = {
     "a split below the optimizer": (None, SPLIT, lambda s: (s.build(), split(), split())),
@@ -84,6 +104,17 @@ CASES = {
     "a split in a fork": (None, None, lambda s: (s.build(), rng.fork("shared")(split)(), rng.fork("data")(split)())),
     "a split, declared same": ("same", None, lambda s: (s.build(), split(), s.train())),
     "a split, declared different": ("different", None, lambda s: (s.build(), split(), s.train())),
+    "a permutation below the optimizer": (None, "torch.randperm(50)", lambda s: plain(s, permute)),
+    "one beside mixup": (None, "torch.randperm(50)", lambda s: plain(s, permute, before=lambda: permute(8))),
+    "one for a later fold": (None, "torch.randperm(50)", lambda s: (plain(s), permute(), plain(s))),
+    "mixup": (None, None, lambda s: (plain(s, before=permute), permute(3), s.train(looping=False))),
+    "a shuffling loader": (None, None, lambda s: plain(s, lambda: list(DataLoader(range(50), shuffle=True)))),
+    "a permutation, declared different": ("different", None, lambda s: plain(s, permute)),
+    "Python's shuffle": (None, "Python's global", lambda s: plain(s, lambda: shuffle(random), before=jitter)),
+    "NumPy's shuffle": (None, "NumPy's global", lambda s: plain(s, lambda: shuffle(np.random), before=jitter)),
+    "a shuffle after a seed": (None, None, lambda s: plain(s, lambda: random.seed(0), lambda: shuffle(random))),
+    "a shuffle, declared same": ("same", None, lambda s: plain(s, lambda: shuffle(np.random))),
+    "augmentation that is a batch ahead": (None, None, lambda s: plain(s, jitter, before=jitter)),
     "stock optimizers": (None, STOCK, lambda s: s.stock()),
     "stock optimizers and no dropout": (None, None, lambda s: (s.model.eval(), s.stock(before=loader))),
     "stock optimizers that advance": (None, None, lambda s: s.stock(after=rng.advance)),
@@ -123,6 +154,45 @@ def test_notices(pool, name, tmp_path):
     words = CASES[name][1]
     assert [words in notice for notice in first if words] == [True] * bool(words) and len(first) == bool(words)
     assert second == []
+
+
+def permutations():
+    torch.manual_seed(0)
+    own, out = torch.Generator().manual_seed(1), torch.empty(0, dtype=torch.int32)
+    drawn = [torch.randperm(n, dtype=dtype) for n in (0, 1, 301) for dtype in (None, torch.int16, torch.float32)]
+    drawn += [torch.randperm(9, generator=own), torch.randperm(9, generator=None), torch.randperm(9, out=out)]
+    drawn.append(torch.randperm(9, dtype=torch.float64, requires_grad=True))
+    return [(each.dtype, each.requires_grad, each.tolist()) for each in drawn]
+
+
+def permutations_before_and_after_init():
+    before = permutations()
+    zerorng.init(seed=1)
+    assert permutations() == before
+    with pytest.raises(RuntimeError, match="must be non-negative"):
+        torch.randperm(-1)
+
+
+def test_watching_permutations_changes_none():
+    run_ranks(2, permutations_before_and_after_init)
+
+
+def unseeded(own_seed, dropout):
+    rng.reset()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Dropout(dropout))
+    with heard() as notices:
+        optimizer = zerorng.optim.SGD(model.parameters())
+        torch.manual_seed(own_seed * dist.get_rank())
+        for _ in range(3):
+            loader(), model(torch.ones(4)).sum().backward(), optimizer.step()
+    optimizer.close()
+    return ["equal random states" in notice for notice in notices]
+
+
+def test_equal_masks_are_told_of_only_if_there_are_any(pool):
+    assert pool.run(unseeded, 1, 0.5) == pool.run(unseeded, 0, 0.0) == [[], []]
+    assert pool.run(unseeded, 0, 0.5) == [[True], []]
 
 
 def seed_plus_rank(draws):

@@ -1,4 +1,4 @@
-"""Every look at a call stack: two that tell released programs apart, and the rest at where a rank is."""
+"""Every look at a call stack: to tell which of torch's tools is calling, and where a rank is."""
 
 from __future__ import annotations
 
@@ -25,6 +25,11 @@ def distributed_checkpoint_options() -> Any:
 def is_clipping() -> bool:
     """Whether torch's `clip_grad_norm_` is calling us."""
     return any(frame.f_code.co_name == "clip_grad_norm_" for frame in _frames_in("torch.nn.utils.clip_grad", 20))
+
+
+def is_splitting() -> bool:
+    """Whether torch's `random_split` is calling us."""
+    return any(frame.f_code.co_name == "random_split" for frame in _frames_in("torch.utils.data.dataset", 10))
 
 
 def groups_in_a_collective() -> set[str]:

@@ -55,6 +55,11 @@ def position(state: torch.Tensor) -> memoryview:
     return state.numpy().data[_SEED_FIELD.size :]
 
 
+def is_default(generator: torch.Generator | None) -> bool:
+    """Whether a kernel's argument is the default generator, which reaches it as another Python object."""
+    return generator is None or generator._cdata == torch.default_generator._cdata  # type: ignore[attr-defined]
+
+
 def digest(state: torch.Tensor) -> str:
     """A hash of `position`."""
     return hashlib.sha256(position(state)).hexdigest()

@@ -58,7 +58,7 @@ class Engine:
         self._registered: _Shared = {}
         self._ids_given = 0
         self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
-        self._reductions = self.norm_reads = 0
+        self.reductions = self.norm_reads = 0
         self._backward_ids: set[int] = set()
         self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
         self._pending_since = Progress()  # Where in the program the pending gradients were made.
@@ -186,7 +186,7 @@ class Engine:
         if self.coordinator.progress.in_loop:
             self.coordinator.report(_READ_IN_LOOP)
         self.flush(adopts=adopts)
-        reductions, installed = self._reductions, grads.slots.installed_count()
+        reductions, installed = self.reductions, grads.slots.installed_count()
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = None if server is None else LoneRead(grads, request, server)
         gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
@@ -200,7 +200,7 @@ class Engine:
             if grads.optimizer_id not in shared:
                 raise RuntimeError(grads.lifecycle.reason)
             shards, answer = grads.shards, self._serve(decision, shared)
-        self._read_ran_ahead = not request.to_edit and self._reductions > reductions
+        self._read_ran_ahead = not request.to_edit and self.reductions > reductions
         if problem := shards.problem():
             raise RuntimeError(problem)
         return answer
@@ -270,7 +270,7 @@ class Engine:
             self._reduction = None
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
-        self._reductions += 1
+        self.reductions += 1
         channel, scheduled = self.channel, cast(Reduce, decision.request).optimizer_ids
         with channel.abort_on_error(Reduce.call):
             return Reduction(channel, shared, scheduled, decision.progress, self._watch)

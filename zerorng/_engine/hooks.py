@@ -39,6 +39,7 @@ class GradHooks:
         self._norms: Norms  # The last answer. `_norms_key` is its request, and what must not have changed since.
         self._norms_key: tuple[Read, int, int] | None = None
         self._stale_norms = 0  # A mask.
+        self.has_shown_norms = False  # to the program, and not just to stock clipping
 
     def attach(self, new: ParamTable) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
@@ -107,6 +108,7 @@ class GradHooks:
 
     def norm(self, index: int, order: float) -> float:
         grads, request = self.grads, Read(self.grads.optimizer_id, norm_order=order, to_edit=is_clipping())
+        self.has_shown_norms |= not request.to_edit
         is_stale = grads.pending or self._stale_norms >> index & 1
         if is_stale or self._norms_key != (request, grads.shards.version, self._engine.norm_reads):
             self._norms_key, self._stale_norms = None, 0  # In case the read raises.

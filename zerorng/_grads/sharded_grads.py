@@ -78,6 +78,12 @@ class ShardedGrads:
             self.slots.release()
             self.loose.release()
 
+    def zeroed(self) -> list[torch.Tensor]:
+        """The parameters whose gradient this rank knows by itself to be all zeros, and not None."""
+        flags = to_flags(edits.left_as_zeros(self.log), len(self.params))
+        known = (index for index in where(flags) if self.slots.is_installed(index) and index not in self.pending)
+        return [self.params[index].tensor for index in known]
+
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         before, self.is_syncing = self.is_syncing, False

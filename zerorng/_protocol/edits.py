@@ -54,6 +54,14 @@ def touched(log: list[Edit], op: str | None = None) -> int:
     return mask
 
 
+def left_as_zeros(log: list[Edit]) -> int:
+    """The mask of the parameters whose last edit in `log` zeroes them."""
+    mask = 0
+    for edit in log:
+        mask = mask | edit.mask if edit.op == ZERO else mask & ~edit.mask
+    return mask
+
+
 def describe(log: list[Edit]) -> str:
     steps = [f"{edit.op}({edit.value}) on {edit.mask.bit_count()} parameters" for edit in log[:4]]
     return ", then ".join(steps) + (", ..." if len(log) > 4 else "") if log else "nothing"

@@ -6,11 +6,14 @@ import torch
 
 from zerorng._compat.tensors import local_tensor
 from zerorng._grads.comms import Comms
+from zerorng._messages import warn
 from zerorng.comm._bounded import Collectives
+from zerorng.optim._drift import sampled_checksum
 from zerorng.optim._model import Named
 from zerorng.optim._tensor_parallel import digest
 
 _WHAT = "the copy of the model's buffers"
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 def share_buffers(buffers: Named, comms: Comms, *, may_be_source: bool = True) -> None:
@@ -23,6 +26,27 @@ def share_buffers(buffers: Named, comms: Comms, *, may_be_source: bool = True) -
     source, are_alike = comms.data.reduce([may_be_source, digest(forms)], _source_and_likeness, _WHAT)
     names = forms if are_alike else comms.data.reduce(forms, _common, _WHAT)
     copy_tensors([tensors[name] for name in names], comms, source)
+
+
+def is_statistic(name: str) -> bool:
+    """Whether it is one of a norm's running statistics, which training writes and does not read."""
+    return f".{name}".endswith(_STATISTICS)
+
+
+def tell_of_lagging_buffers(buffers: Named, comms: Comms) -> None:
+    """Warn if replicas have come to differ in a buffer during a step of several backward passes. Collective.
+
+    A copy between passes could overwrite a buffer that a graph has saved, and so give a wrong gradient.
+    """
+    sums = {name: sampled_checksum(buffer) for name, buffer in buffers.items() if not is_statistic(name)}
+    if (name := comms.data.reduce(sums, _first_unequal, _WHAT)) is not None:
+        warn(
+            f"The buffer {name!r} changes in forward, and this step had several backward passes. zerorng copies the "
+            "first replica's buffers after each step, so the later passes used each replica's own, as DDP does under "
+            "no_sync(). If that is fine, put the earlier passes under optimizer.no_sync(). If not, average the buffer "
+            "where it is updated, with dist.all_reduce.",
+            speaker=comms.topology.is_first,
+        )
 
 
 def copy_tensors(tensors: list[torch.Tensor], comms: Comms, source: int) -> None:
@@ -45,6 +69,12 @@ def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
 
 def _source_and_likeness(rows: list[Any]) -> list[Any]:
     return [[may for may, _ in rows].index(True), len({forms for _, forms in rows}) == 1]
+
+
+def _first_unequal(by_rank: list[dict[str, str | None]]) -> str | None:
+    """One that some rank lacks is a cache of that rank's."""
+    found = {name: {sums.get(name) for sums in by_rank} for name in by_rank[0]}
+    return next((name for name, sums in found.items() if len(sums) > 1 and None not in sums), None)
 
 
 def _common(by_rank: list[dict[str, str]]) -> list[str]:

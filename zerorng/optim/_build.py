@@ -12,7 +12,7 @@ from zerorng._engine.registry import engine_for
 from zerorng._grads.comms import Channels, Comms, Traffic
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
-from zerorng._messages import inform, warn, warn_once
+from zerorng._messages import inform, warn
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.registry import default_timeout_s, open_channel
@@ -80,7 +80,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
     updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
-    gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model, channels)
+    gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model, tensors, channels)
     parts = Parts(engine, comms, hooks, hooks.grads, gather, torch_updater, updater, state_server(data), replica, watch)
     config = Config(kind.__name__, options, channels.topology, chunk_bytes, reason)
     runtime = Runtime(config, groups, ShardedState(updater.format, device, lifecycle), lifecycle, parts)
@@ -92,7 +92,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         replica.add(known)
         if data.size > 1:
             follow_plain_steps()
-        _start_randomness(options.seed, channels)
+        rng_hooks.optimizer_built(options.seed, channels.topology.layout)
         engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
     except BaseException:
         runtime.finalize()
@@ -190,13 +190,3 @@ def _register(runtime: Runtime, new: ParamTable, first_entries: Entries) -> None
         parts.hooks.attach(new)
         parts.gather.extend(new)
         runtime.state.extend(new, first_entries)
-
-
-def _start_randomness(seed: int | None, channels: Channels) -> None:
-    rng_hooks.optimizer_built(seed, channels.topology.layout)
-    states = channels.data.distinct(None if rng_hooks.is_seeded() else rng_hooks.fingerprint(), BUILD)
-    if any(state and count > 1 for state, _, count in states):
-        warn_once(
-            "Replicas hold equal random states, so their dropout masks will be equal. Call "
-            "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
-        )

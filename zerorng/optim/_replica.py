@@ -13,7 +13,7 @@ from zerorng._engine.loops import before_gradient
 from zerorng._engine.registry import live_engines
 from zerorng._grads.params import TRAINABLE_DTYPES
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng.optim._buffers import copy_tensors, share_buffers
+from zerorng.optim._buffers import copy_tensors, share_buffers, tell_of_lagging_buffers
 from zerorng.optim._model import Model, Named
 
 
@@ -28,6 +28,7 @@ class Replica:
         self.model = Model()
         self._has_buffers = False  # Equal on all ranks.
         self._looks_left = 0  # for buffers: at once, and at the first step, since a forward pass may register some
+        self._reductions_at_first_copy: int | None = None  # until the second
 
     def add(self, model: Model) -> None:
         """Take on modules that `describe` has shown to be alike on all ranks, and copy the first one's. Collective."""
@@ -38,7 +39,9 @@ class Replica:
         if self._comms.data.size > 1:
             copy_tensors([tensor for _, tensor in sorted(unheld(params).items())], self._comms, 0)
             self._looks_left = 2
+            self._reductions_at_first_copy = None
             self.share_buffers()
+            self._reductions_at_first_copy = self._engine.reductions
         # Another optimizer's parameters get a hook too, for the day it ends, and frozen ones for the day they thaw.
         new = {name: tensor for name, tensor in params.items() if self._may_be_loose(tensor)}
         never_compile(_before_accumulating)
@@ -61,6 +64,9 @@ class Replica:
         if self._looks_left and not self._has_buffers:
             self._looks_left -= 1
             self._has_buffers = self._comms.data.reduce(self.model.may_have_buffers(), any, "looking for buffers")
+        before, self._reductions_at_first_copy = self._reductions_at_first_copy, None
+        if self._has_buffers and before is not None and self._engine.reductions - before > 1:
+            tell_of_lagging_buffers(self.model.buffers(), self._comms)
         if self._has_buffers:
             share_buffers(self.model.buffers(), self._comms, may_be_source=not has_joined)
 

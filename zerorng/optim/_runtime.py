@@ -8,6 +8,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from zerorng._engine.engine import Engine
 from zerorng._engine.hooks import GradHooks
 from zerorng._engine.registry import live_engines
@@ -98,7 +100,10 @@ class Runtime:
         """For the garbage collector, so it waits for nothing. The state stays until the peers have let go too."""
         if self._parts is not None and self.lifecycle.status is Status.ACTIVE and self._parts.comms.data.size > 1:
             dropped_models.extend([model] if (model := self._parts.replica.model).members else [])
+        zeroed = [] if self._parts is None else self._parts.grads.zeroed()
         self.detach(_CLOSED)
+        for tensor in zeroed:  # The next optimizer steps these even if no backward pass reaches them.
+            tensor.grad = torch.zeros_like(tensor)
         if self._parts is not None:
             self._parts.server.release(self._parts.grads.optimizer_id)
 

@@ -49,7 +49,7 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
         heap.step_finished()
-    parts.watch.step(runtime.history.steps, scale.any_flag)
+    parts.watch.step(runtime.history.steps, scale.any_flag, has_shown_norms=parts.hooks.has_shown_norms)
     runtime.history.announce_skip(options.nonfinite, speaker=parts.comms.topology.is_first)
 
 

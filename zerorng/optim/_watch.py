@@ -11,14 +11,16 @@ from zerorng._compat.modules import children, live_modules, own_parameters
 from zerorng._compat.tensors import is_dtensor, managed_by_fsdp
 from zerorng._grads.comms import Channels
 from zerorng._messages import warn
+from zerorng.optim._buffers import is_statistic
 from zerorng.optim._drift import sampled_checksum
 from zerorng.optim._model import Model
 from zerorng.optim._replica import is_averaged, unheld
+from zerorng.optim._second_step import EarlyCopies, EqualDraws
 
 _WHAT = "a comparison of the replicas' models"
 _SURE_STEPS = (1, 2)
 _LATER_STEPS = (4, 8, 16)  # Only while there are trainable parameters that nothing seems to have trained yet.
-_LATECOMERS = 3  # How many plain optimizers that start after those get a comparison of their own.
+_LATECOMERS = 3  # How often plain optimizers that take on more parameters after those get a comparison of their own.
 _TRAINED = (
     "Replicas differ in trainable parameters that no zerorng optimizer holds: {}. Nothing copies them or averages "
     "their gradients, as DDP would. Give the zerorng optimizer model=, with every module that DDP would wrap."
@@ -36,11 +38,14 @@ _CHANGING = (
     "first replica's. Give the optimizer model=model."
 )
 _MESSAGES = (_TRAINED, _FROZEN, _CONSTANT, _CHANGING)
-_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 _CLIPPED = (
     "Ranks clipped by different factors, because each has its own gradient for parameters that no zerorng optimizer "
     "holds: {}. Give the optimizer model=model, which averages those too; or freeze them, or clip only the "
     "optimizer's parameters. The gradient has been discarded."
+)
+_READ = (
+    "The program reads gradients, but nothing averages those of parameters that no zerorng optimizer holds: {}. A norm "
+    "that includes them has this rank's own. Give the optimizer model=model, or freeze them."
 )
 _told: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # by id, for all optimizers
 
@@ -51,11 +56,19 @@ class _Watched(NamedTuple):
     message: str
     name: str
     tensor: torch.Tensor
+    checksum: str | None = None  # if it has been taken already
 
     @property
     def label(self) -> str:
         """What pairs it with other ranks' tensors. Two models of one class have the same labels."""
         return f"{_MESSAGES.index(self.message)} {self.name} {tuple(self.tensor.shape)}"
+
+
+class _PlainProgress(NamedTuple):
+    """The most parameters that a plain optimizer has trained in one step, and whether a comparison is owed for them."""
+
+    trained: int = 0
+    is_owed: bool = False
 
 
 def find_models(tensors: Iterable[torch.Tensor]) -> list[Model]:
@@ -83,37 +96,49 @@ class Watch:
     steps. What surrounds a `given` model was left out on purpose, and an empty one turns the watch off.
     """
 
-    def __init__(self, found: list[Model], given: Model | None, channels: Channels) -> None:
+    def __init__(self, found: list[Model], given: Model | None, own: list[torch.Tensor], channels: Channels) -> None:
         self._channels, self._found, self._given = channels, found if given is None else [], given or Model()
         is_wanted = channels.data.size > 1 and (given is None or bool(given.members))
         self._due = list(_SURE_STEPS + _LATER_STEPS) if is_wanted else []
         self._stepped: dict[int, torch.Tensor] = {}
-        self._plain_steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+        self._plain_steps: weakref.WeakKeyDictionary[torch.optim.Optimizer, _PlainProgress] = (
+            weakref.WeakKeyDictionary()
+        )
         self._latecomers_left = _LATECOMERS if is_wanted else 0
         self._has_idled = False  # A plain optimizer has stepped with a learning rate of 0, which parts nothing.
         self.has_news = False  # A plain optimizer has begun to train since the comparisons ended.
         self._buffer_sums = {key: sampled_checksum(buffer) for key, (_, buffer) in self._named_buffers().items()}
+        self._equal_draws = EqualDraws(channels.data) if channels.data.size > 1 else None
+        known = [param for model in [*found, self._given] for param in model.parameters().values()]
+        tensors = list({id(tensor): tensor for tensor in own + known}.values())
+        self._copies = EarlyCopies(tensors, channels.data) if is_wanted else None
 
     def stop(self) -> None:
         """End the comparisons. All ranks do so together."""
         self._due, self._stepped, self._latecomers_left, self.has_news = [], {}, 0, False
+        self._copies = None
 
     def plain_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Note the parameters that a plain optimizer steps."""
-        count = self._plain_steps[optimizer] = self._plain_steps.get(optimizer, 0) + (3 if self._due else 1)
-        is_late = count == 2 and self._latecomers_left > 0  # Its first step may have had a learning rate of 0.
+        if not self._latecomers_left and not self._due:
+            return
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        before, trained = self._plain_steps.get(optimizer, _PlainProgress()), sum(p.grad is not None for p in params)
+        # The comparison waits for a second step, as the first may have a learning rate of 0.
+        is_late, is_growing = before.is_owed, trained > before.trained and not self._due
+        self._plain_steps[optimizer] = _PlainProgress(max(trained, before.trained), is_owed=is_growing and not is_late)
         if self._due or is_late:
-            params = (param for group in optimizer.param_groups for param in group["params"])
-            stepped = {
-                id(param): param for param in params if isinstance(param, nn.Parameter) and not is_averaged(param)
-            }
+            stepped = {id(p): p for p in params if isinstance(p, nn.Parameter) and not is_averaged(p)}
             self._stepped |= stepped
             self._has_idled |= any(group.get("lr") == 0 for group in optimizer.param_groups)
             if is_late and stepped:
                 self._latecomers_left, self.has_news = self._latecomers_left - 1, True
 
-    def step(self, number: int, any_has_news: bool) -> None:
+    def step(self, number: int, any_has_news: bool, *, has_shown_norms: bool) -> None:
         """Compare the replicas, if this step is due for it. Collective."""
+        for check in (self._equal_draws, self._copies):
+            if check is not None:
+                check.step(number)
         if not any_has_news and (not self._due or number < self._due[0]):
             return
         self._due, self.has_news = [due for due in self._due if due > number], False
@@ -127,11 +152,16 @@ class Watch:
             watched = [each for each in params if each.message == _TRAINED]
         sums: dict[str, list[str]] = {}
         for each in filter(self._is_comparable, watched):
-            if (checksum := sampled_checksum(each.tensor)) is not None:
+            if (checksum := each.checksum or sampled_checksum(each.tensor)) is not None:
                 sums.setdefault(each.label, []).append(checksum)
-        differing, goes_on = self._channels.data.reduce([sums, goes_on], _compare, _WHAT)
+        differing, goes_on, is_read = self._channels.data.reduce([sums, goes_on, has_shown_norms], _compare, _WHAT)
         for message in _MESSAGES:
             self._tell(message, [each for each in watched if each.message == message and each.label in differing])
+        if is_read and number == _SURE_STEPS[-1]:
+            unaveraged = [
+                each for each in params if each.tensor.grad is not None and id(each.tensor) not in self._stepped
+            ]
+            self._tell(_READ, unaveraged)
         if not self._due or (number >= _SURE_STEPS[-1] and not goes_on):
             self._due, self._stepped = [], {}
 
@@ -158,11 +188,12 @@ class Watch:
 
     def _buffers(self) -> list[_Watched]:
         """A norm's statistics are left out if they have run since the build, as training then won't read them."""
-        watched = [
-            _Watched(_CONSTANT if self._buffer_sums.get(key, "") == sampled_checksum(pair[1]) else _CHANGING, *pair)
-            for key, pair in self._named_buffers().items()
-        ]
-        return [each for each in watched if each.message == _CONSTANT or not each.name.endswith(_STATISTICS)]
+        watched = []
+        for key, (name, buffer) in self._named_buffers().items():
+            checksum = sampled_checksum(buffer)
+            message = _CONSTANT if self._buffer_sums.get(key, "") == checksum else _CHANGING
+            watched.append(_Watched(message, name, buffer, checksum))
+        return [each for each in watched if each.message == _CONSTANT or not is_statistic(each.name)]
 
     def _is_comparable(self, watched: _Watched) -> bool:
         """Ranks that this optimizer takes for replicas may hold different parts of a DTensor."""
@@ -180,13 +211,13 @@ class Watch:
 
 
 def _compare(rows: list[Any]) -> list[Any]:
-    """The labels whose tensors every rank has and some differ in, and whether any rank wants to look again."""
-    by_rank, differing = [sums for sums, _ in rows], []
+    """The labels whose tensors every rank has and some differ in, and whether any rank set each of its flags."""
+    by_rank, differing = [sums for sums, *_ in rows], []
     for label in by_rank[0]:
         found = {tuple(sorted(sums.get(label, ()))) for sums in by_rank}
         if len(found) > 1 and len(set(map(len, found))) == 1:
             differing.append(label)
-    return [differing, any(goes_on for _, goes_on in rows)]
+    return [differing, *map(any, zip(*(flags for _, *flags in rows), strict=True))]
 
 
 def _listed(names: list[str]) -> str:

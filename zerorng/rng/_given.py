@@ -13,7 +13,7 @@ from zerorng.rng import _generators
 from zerorng.rng._tokens import is_token
 from zerorng.rng._tracker import tracker
 
-_STEPS_WATCHED = 2  # after an optimizer is built: the one that a manual seed lasts for, and the next
+_STEPS_WATCHED = 2  # after a manual seed: the one that it lasts for, and the next
 
 
 class GivenSeeds:
@@ -69,7 +69,7 @@ class GivenSeeds:
             )
         if run.building and (call := self._other_seeding(run.seed)) is not None:
             self._tell_of_manual_seed(call, "building the optimizer")
-        self._steps_left = 0 if self._has_told_of_manual_seed else _STEPS_WATCHED
+        self._steps_left, self._lapsed = 0, None
 
     def _other_seeding(self, run_seed: int) -> str | None:
         if (manual := tracker.manual_seed()) is not None:
@@ -89,19 +89,19 @@ class GivenSeeds:
 
     def before_rekeying(self) -> None:
         """Tell if a manual seed has lapsed, and draws have followed that the program took to be its own."""
-        if not self._steps_left:
+        if self._has_told_of_manual_seed:
             return
-        manual = tracker.manual_seed()
-        if manual is not None:
-            is_watched = self._steps_left == _STEPS_WATCHED and tracker.seeded_run().before_loop is None
-            self._lapsed = manual if is_watched and manual != tracker.seeded_run().seed else None
-        elif self._lapsed is not None and self._keyed is not None and _has_drawn(self._keyed):
+        if (manual := tracker.manual_seed()) is not None:
+            run = tracker.seeded_run()
+            is_watched = run.before_loop is None and manual != run.seed and not run.building
+            self._lapsed, self._steps_left = (manual, _STEPS_WATCHED) if is_watched else (None, 0)
+        elif self._steps_left and self._keyed is not None and _has_drawn(self._keyed):
             self._tell_of_manual_seed(f"torch.manual_seed({self._lapsed})", "the next step or micro-batch")
 
     def after_rekeying(self, *, is_step: bool = False) -> None:
         if self._steps_left:
             self._steps_left -= is_step
-            self._keyed = None if self._lapsed is None else _generators.get_torch_state()
+            self._keyed = _generators.get_torch_state()
 
     def _tell_of_manual_seed(self, call: str, end: str) -> None:
         self._has_told_of_manual_seed, self._steps_left, self._lapsed = True, 0, None

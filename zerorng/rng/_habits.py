@@ -9,15 +9,20 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from zerorng import _layout
-from zerorng._compat.splits import before_default_random_split
+from zerorng._compat.callers import is_splitting
 from zerorng._messages import warn
 from zerorng.rng import _generators
+from zerorng.rng._shuffles import Shuffles, before_default_randperm
 from zerorng.rng._tracker import tracker
 
 _SPLIT = (
     "random_split() drew from torch's default generator, which differs between replicas once an optimizer is built. So "
     'each replica has another split, and trains on the others\' validation samples. Call zerorng.init(draws="same"), '
     'or pass generator=zerorng.rng.generator("split"). If the splits should differ, say draws="different".'
+)
+_SHUFFLE = (
+    "{}, which differs between replicas once an optimizer is built. If that was a shuffle or a split that all ranks "
+    'must share, call zerorng.init(draws="same"). If each replica should have its own, say draws="different".'
 )
 _STOCK = (
     "A plain torch optimizer is training, but no zerorng optimizer has been built, so all replicas draw the same "
@@ -38,7 +43,7 @@ _THREADS = (
     "{}. Matrix products on the CPU round differently with other thread counts, so zerorng.microbatches() can't keep "
     "the same bits. Give every rank and every launch one OMP_NUM_THREADS, or call zerorng.init(deterministic=True)."
 )
-_LOADERS_A_STEP = 4  # whose iterators' seeds are not taken for dropout
+LOADERS_A_STEP = 4  # whose iterators' seeds are not taken for dropout
 
 
 class Habits:
@@ -54,26 +59,40 @@ class Habits:
         self._at_stock_step: _generators.TorchState | None = None
         self._outside_loop: tuple[_generators.TorchState, _generators.HostState] | None = None
         self._drew_before_last_loop = False
+        self._shuffles = Shuffles()
         self._stop_watching_stock_optimizers()
         if is_replicated and tracker.seeded_run().building:
             self._stock_hook = register_optimizer_step_post_hook(self._stock_optimizer_stepped)
-        if tracker.run is not None:
-            before_default_random_split(self._splitting)
+        if is_replicated:
+            self._watch_permutations()
 
     def _tell(self, kind: str, message: str) -> None:
         if kind not in self._told:
             self._told.add(kind)
             warn(message)
 
-    def _splitting(self) -> None:
-        run, state = tracker.run, tracker.tokens.named()
-        if run is None or run.draws is not None or _layout.current().dp_size == 1:
+    def _watch_permutations(self) -> None:
+        if tracker.seeded_run().draws is None:
+            before_default_randperm(self._permuting)
+
+    @staticmethod
+    def _has_undeclared_draws() -> bool:
+        return tracker.run is not None and tracker.run.draws is None and _layout.current().dp_size > 1
+
+    def _permuting(self, length: int) -> None:
+        if not self._has_undeclared_draws() or torch.utils.data.get_worker_info() is not None:
             return
+        run, state = tracker.seeded_run(), tracker.tokens.named()
         if state is None or state.masks is None:  # The program's own seed is in force.
             return
         is_asked_for = len(run.open_streams) > 1 or state.interval.microbatch is not None or state.interval.salt
         if state.stream == "dropout" and not is_asked_for:
-            self._tell("split", _SPLIT)
+            self._tell("split", _SPLIT) if is_splitting() else self._shuffles.permuted(length)
+
+    def step_finished(self) -> None:
+        if (cause := self._shuffles.step_finished()) is not None and self._has_undeclared_draws():
+            self._tell("split", _SHUFFLE.format(cause))
+        self.left_step_or_loop()
 
     def _stock_optimizer_stepped(self, *_: Any) -> None:
         if torch.compiler.is_compiling() or "stock" in self._told or (run := tracker.run) is None or not run.building:
@@ -81,7 +100,7 @@ class Habits:
         before, self._at_stock_step = self._at_stock_step, _generators.get_torch_state()
         if before is None or (state := tracker.tokens.named()) is None or state.masks is None:
             return
-        on_cpu, on_device = _generators.moved_since(before, loaders=_LOADERS_A_STEP)
+        on_cpu, on_device = _generators.moved_since(before, loaders=LOADERS_A_STEP)
         if on_device or (run.draws is None and (on_cpu or state.masks.made)):
             self._tell("stock", _STOCK)
 
@@ -93,8 +112,12 @@ class Habits:
     def optimizer_built(self) -> None:
         self._stop_watching_stock_optimizers()
         self.generators_replaced()
+        if self._has_undeclared_draws():
+            self._watch_permutations()
+            self._shuffles.optimizer_built()
 
     def generators_replaced(self) -> None:
+        self._shuffles.generators_replaced()
         self._outside_loop = self._at_stock_step = None
 
     def compare_threads(self, counts: list[int], before: int | None) -> None:

@@ -10,7 +10,7 @@ from zerorng._layout import Layout
 from zerorng._messages import warn
 from zerorng.rng import _forward, _generators
 from zerorng.rng._given import given
-from zerorng.rng._habits import habits
+from zerorng.rng._habits import LOADERS_A_STEP, habits
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._ranks import call_before_collectives
 from zerorng.rng._run import Draws, Run, check_draws
@@ -36,6 +36,7 @@ __all__ = [
     "earlier_seed",
     "fingerprint",
     "has_common_generators",
+    "has_drawn",
     "has_equal_masks",
     "is_seeded",
     "keeps_seed_against",
@@ -47,6 +48,7 @@ __all__ = [
     "loop_computed_with",
     "loop_finished",
     "loop_started",
+    "mark",
     "microbatch_started",
     "optimizer_built",
     "seed_and_clock",
@@ -145,9 +147,9 @@ def optimizer_built(seed: int | None, layout: Layout) -> None:
         start(seed, layout, stream="dropout", is_given=True)
     run = tracker.seeded_run()
     given.optimizer_built(seed)
-    habits.optimizer_built()
     run.note_optimizer()
     _finish_building(run, layout)
+    habits.optimizer_built()
 
 
 def _finish_building(run: Run, layout: Layout) -> None:
@@ -162,7 +164,7 @@ def step_finished() -> None:
         given.before_rekeying()
         tracker.tick()
         given.after_rekeying(is_step=True)
-        habits.left_step_or_loop()
+        habits.step_finished()
 
 
 def loop_started() -> None:
@@ -218,6 +220,16 @@ def fingerprint() -> str:
     if (run := tracker.run) is None:
         return _generators.torch_digest()
     return derive(run.seed, run.clock, sorted(run.history.items()), sorted(tracker.positions().items()))[:16]
+
+
+def mark() -> _generators.TorchState:
+    """Where torch's generators stand, for `has_drawn`."""
+    return _generators.get_torch_state()
+
+
+def has_drawn(since: _generators.TorchState) -> bool:
+    """Whether torch's generators have drawn more than the seeds of a few DataLoader iterators."""
+    return any(_generators.moved_since(since, loaders=LOADERS_A_STEP))
 
 
 def has_equal_masks() -> bool:

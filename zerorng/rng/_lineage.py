@@ -1,4 +1,4 @@
-"""Telling whether Python's and NumPy's generators have only drawn since some state, or have been seeded anew."""
+"""Telling whether Python's and NumPy's generators have drawn since some state, or have been seeded anew."""
 
 from __future__ import annotations
 
@@ -12,21 +12,33 @@ _SEARCHED_WORDS = (2**11, 2**22)  # a short search first; more draws than the lo
 
 
 def follows(now: HostState, then: HostState) -> bool:
-    """Whether draws alone lead from `then` to `now`. Another bit generator than NumPy's default is taken on trust."""
-    pairs = [(now.python[1], then.python[1])]
-    if now.numpy["bit_generator"] == then.numpy["bit_generator"] == "MT19937":
-        pairs.append((_numpy_words(now), _numpy_words(then)))
-    return all(later == earlier or _is_ahead(later, earlier) for later, earlier in pairs)
+    """Whether draws alone lead from `then` to `now`."""
+    return None not in words_between(then, now)
+
+
+def words_between(then: HostState, now: HostState) -> tuple[int | None, int | None]:
+    """How many 32-bit words Python's and NumPy's generators have drawn, or None for one that has been seeded.
+
+    Another bit generator than NumPy's default is taken to have drawn none.
+    """
+    is_twister = now.numpy["bit_generator"] == then.numpy["bit_generator"] == "MT19937"
+    numpy = _distance(_numpy_words(then), _numpy_words(now)) if is_twister else 0
+    return _distance(then.python[1], now.python[1]), numpy
 
 
 def _numpy_words(state: HostState) -> tuple[int, ...]:
     return (*state.numpy["state"]["key"], state.numpy["state"]["pos"])
 
 
-def _is_ahead(later: Sequence[int], earlier: Sequence[int]) -> bool:
+def _distance(earlier: Sequence[int], later: Sequence[int]) -> int | None:
+    if later == earlier:
+        return 0
     first, second = _outputs(later, 2)
-    searches = (_outputs(earlier, count) for count in _SEARCHED_WORDS)
-    return any(((words[:-1] == first) & (words[1:] == second)).any() for words in searches)
+    for count in _SEARCHED_WORDS:
+        words = _outputs(earlier, count)
+        if (places := np.flatnonzero((words[:-1] == first) & (words[1:] == second))).size:
+            return int(places[0])
+    return None
 
 
 def _outputs(twister: Sequence[int], count: int) -> np.ndarray:

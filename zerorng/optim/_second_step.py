@@ -1,0 +1,73 @@
+"""Two mistakes of a script's set-up that can be told from a harmless one only once two steps have been taken."""
+
+from typing import Any
+
+import torch
+
+from zerorng._compat.modules import live_modules, own_parameters
+from zerorng._messages import warn, warn_once
+from zerorng.comm._control.channel import Channel
+from zerorng.optim._drift import sampled_checksum
+from zerorng.optim._model import Named
+from zerorng.optim._replica import is_averaged, unheld
+from zerorng.rng import _hooks as rng_hooks
+
+_WHAT = "a comparison of the replicas' set-up"
+_SAMPLED_MATRICES = 8
+
+
+class EqualDraws:
+    """The check that replicas which zerorng has not seeded don't make the same draws at every step."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._mark: Any = None
+
+    def step(self, number: int) -> None:
+        """Collective at the second step."""
+        if number == 1:
+            self._mark = rng_hooks.mark()
+        elif number == 2:
+            state = None if rng_hooks.is_seeded() or not rng_hooks.has_drawn(self._mark) else rng_hooks.fingerprint()
+            if any(found and count > 1 for found, _, count in self._channel.distinct(state, _WHAT)):
+                warn_once(
+                    "Replicas hold equal random states, so their dropout masks will be equal. Call "
+                    "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
+                )
+
+
+class EarlyCopies:
+    """The check for a copy of the model, such as a teacher, that was made before the first replica's weights arrived.
+
+    A script that made it below DDP's line had the same one on all replicas. One that has changed since is an average.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor], channel: Channel) -> None:
+        matrices = [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor) and tensor.dim() > 1]
+        sample = matrices[:: len(matrices) // _SAMPLED_MATRICES + 1]
+        self._channel, self._own = channel, set(map(id, tensors))
+        self._before = [(tensor.shape, sampled_checksum(tensor)) for tensor in sample]
+
+    def step(self, number: int) -> None:
+        """Collective at the second step. The second replica looks, and only if its weights were replaced."""
+        if number != 2:
+            return
+        first = self._channel.first([checksum for _, checksum in self._before], _WHAT) or []
+        replaced = {checksum: shape for shape, checksum in self._before if checksum not in [None, *first]}
+        if replaced and self._channel.group_rank == 1 and (holder := self._holder_of(replaced)) is not None:
+            warn(
+                f"A copy of the model, with a {holder} in it, was made before the optimizer copied the first replica's "
+                "weights, so each replica has another. Call zerorng.broadcast_module(model) before making the copy, "
+                "or list the copy in model=. If they are meant to differ, call zerorng.shard(optimizer, model=[]).",
+                speaker=True,
+            )
+
+    def _holder_of(self, checksums: dict[Any, torch.Size]) -> str | None:
+        """The class of a module outside the model that has a weight with one of these checksums."""
+        shapes = set(checksums.values())
+        for module in live_modules():
+            others = [p for p in own_parameters(module) if type(p) is torch.nn.Parameter and id(p) not in self._own]
+            alike: Named = {str(id(param)): param for param in others if param.shape in shapes}
+            if any(not is_averaged(p) and sampled_checksum(p) in checksums for p in unheld(alike).values()):
+                return type(module).__name__
+        return None
