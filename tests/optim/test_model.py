@@ -137,6 +137,23 @@ def test_ranks_may_make_unequal_passes_and_reach_different_parameters(play):
     play(3, unequal_work)
 
 
+def only_the_head_is_cleared(goes_on):
+    """Rank 0 clears before it hears of rank 1's pass, which makes the body's first gradient."""
+    pair = Pair()
+    pair.backward(loss=lambda net, *labels: net[4](batch(labels, shape=(5, 13))).square().mean())
+    pair.backward([1])
+    for optimizer in pair.optimizers[:2]:
+        optimizer.zero_grad()
+    if goes_on:
+        pair.backward()
+    pair.step()
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_peers_gradient_outlasts_a_clear_of_other_parameters(play, goes_on):
+    play(3, only_the_head_is_cleared, goes_on)
+
+
 def edited_early(edit):
     pair = Pair()
     told = pytest.warns(RuntimeWarning, match="cleared, clipped or unscaled differently")

@@ -229,7 +229,7 @@ def test_weights_that_rank_0_loads_after_the_build_are_kept_and_told_of(play, kn
 
 def copied_early(then):
     model = square(rank())
-    teacher = copy.deepcopy(model)
+    teacher = copy.deepcopy(model).train(then == "kept as it is")
     optimizer = zerorng.optim.SGD(model.parameters(), model=[model, teacher] if then == "listed" else model)
     if then == "loaded":
         teacher.load_state_dict(model.state_dict())
@@ -241,7 +241,7 @@ def copied_early(then):
 def test_a_copy_from_before_the_weights_were_shared_is_told_of(play):
     first, (message,) = play(2, heard, copied_early, "nothing")
     assert "A copy of the model, with a Linear in it" in message and first == []
-    for then in ("listed", "loaded", "meant"):
+    for then in ("listed", "loaded", "meant", "kept as it is"):
         assert play(2, heard, copied_early, then) == [[], []]
 
 

@@ -1,20 +1,18 @@
 """Gradients of a model's parameters that no sharded optimizer holds. They stay ordinary tensors, as under DDP."""
 
 import itertools
-import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from zerorng._compat.tensors import is_dtensor, local_tensor, version_of
+from zerorng._compat.tensors import local_tensor, version_of
 from zerorng._grads.comms import Comms
-from zerorng._grads.params import as_real, real_numel
+from zerorng._grads.loose_sums import Sum, flatten, rows_of, unflatten, union
 from zerorng._grads.placeholder import Placeholder
 from zerorng._messages import warn
-from zerorng._plan.chunks import sum_dtype
 from zerorng._protocol.requests import Progress
 from zerorng.comm._bounded import Collectives
 
@@ -32,14 +30,6 @@ _COVERED = (
     "The gradient of {!r} was edited in place after a backward pass inside no_sync(), which misses what earlier passes "
     "had averaged. Clear it with zero_grad(set_to_none=True), or edit it after a backward pass outside no_sync()."
 )
-_Rows = list[int] | None  # The rows that a sparse gradient has; None for a dense one.
-
-
-class _Sum(NamedTuple):
-    """One gradient, added over the replicas: flat, real, and in FP32 or wider. A sparse one has only its rows."""
-
-    values: torch.Tensor
-    rows: _Rows
 
 
 class LooseGrads:
@@ -57,11 +47,12 @@ class LooseGrads:
         self._hooks: list[RemovableHandle] = []
         self._aside: dict[str, torch.Tensor | None] = {}
         self._loop_id = 0
-        self._loop_sums: dict[str, _Sum] = {}
+        self._loop_sums: dict[str, Sum] = {}
         self._markers: dict[str, torch.Tensor] = {}  # Zeros in empty slots during a loop, by which a clear shows.
         self._left: dict[str, tuple[int, int]] = {}  # Each gradient's id and version after the last exchange.
         self._covering: dict[str, tuple[int, int]] = {}  # The same of pending ones that hide an averaged one.
-        self._is_following = self._has_warned = False
+        self._in_doubt: set[str] = set()  # Summed while some rank had cleared. Equal on all ranks.
+        self._is_following = self._has_warned = self._has_left_out = False
 
     def extend(self, tensors: dict[str, torch.Tensor], hooks: list[RemovableHandle]) -> None:
         """Take on parameters, and the hooks that have been put on them."""
@@ -118,21 +109,46 @@ class LooseGrads:
     def exchange(self, at: Progress, *, is_sender: bool, has_cleared: bool) -> None:
         """Add up the senders' pending gradients. Collective.
 
-        A rank that `has_cleared` its gradients is ahead of the senders, who will clear these too.
+        A rank that `has_cleared` its gradients is ahead of the senders. Where its slot is empty, it can't tell whether
+        they will clear this one too, so it leaves the sum out until `resolve_doubts`.
         """
         earlier = self._loop_sums if at.in_loop and at.loop_id == self._loop_id else {}
         own = self._take_pending() if is_sender else {}
+        self.resolve_doubts(has_cleared=has_cleared)
         is_excused, self._is_following = has_cleared or self._is_following or at.in_loop, False
         fates = None if is_excused else zlib.crc32(repr([self._fate(name) for name in sorted(self.tensors)]).encode())
-        for name, total in self._add_up(own, earlier, fates):
+        for name, total in self._add_up(own, earlier, fates, is_unsure=has_cleared and not at.in_loop):
             if at.in_loop:
                 earlier[name] = total
                 if self._settled(name) is None:
-                    self._markers[name] = self._settle(name, torch.zeros_like(self.tensors[name]))
+                    self._markers[name] = torch.zeros_like(self.tensors[name])
+                    self._settle(name, self._markers[name])
             elif not has_cleared or self._settled(name) is not None:
                 self._accumulate(name, total, self._comms.data.size)
+            else:
+                self._has_left_out = True
         if at.in_loop:
             self._loop_id, self._loop_sums = at.loop_id, earlier
+        self._note_what_is_left()
+
+    @torch.no_grad()
+    def resolve_doubts(self, *, has_cleared: bool = False) -> None:
+        """Give the ranks that left a sum out what a peer has made of it, once that peer has caught up. Collective."""
+        if not self._in_doubt:
+            return
+        data, is_witness = self._comms.data, not self._has_left_out and not self._is_following
+        is_early, witness = data.reduce([has_cleared, is_witness], _earliness_and_witness, _WHAT)
+        if is_early:
+            return
+        names, is_taking, self._in_doubt, self._has_left_out = sorted(self._in_doubt), self._has_left_out, set(), False
+        if witness is None:
+            return
+        own = {name: gradient for name in names if (gradient := self._settled(name)) is not None}
+        for name in own if is_taking else ():
+            self._settle(name, None)
+        for name, total in self._add_up(own if witness == data.group_rank else {}, {}, None):
+            if is_taking:
+                self._accumulate(name, total, 1.0)
         self._note_what_is_left()
 
     @torch.no_grad()
@@ -152,7 +168,7 @@ class LooseGrads:
             self.tensors[name].grad = None
         for name, total in self._add_up(own if group_rank == self._comms.data.group_rank else {}, {}, None):
             self._accumulate(name, total, 1.0)
-        self._is_following = False
+        self._in_doubt, self._is_following, self._has_left_out = set(), False, False
         self._note_what_is_left()
 
     def _settled(self, name: str) -> torch.Tensor | None:
@@ -160,13 +176,12 @@ class LooseGrads:
         gradient = self.tensors[name].grad
         return None if gradient is None else self._aside.get(name, gradient)
 
-    def _settle(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+    def _settle(self, name: str, gradient: torch.Tensor | None) -> None:
         if name in self._aside and self.tensors[name].grad is not None:
             self._aside[name] = gradient
         else:
             self._aside.pop(name, None)
             self.tensors[name].grad = gradient
-        return gradient
 
     def _note_what_is_left(self) -> None:
         settled = {name: self._settled(name) for name in self.tensors}
@@ -193,27 +208,28 @@ class LooseGrads:
         return pending
 
     def _add_up(
-        self, own: dict[str, torch.Tensor], earlier: dict[str, _Sum], fates: int | None
-    ) -> Iterator[tuple[str, _Sum]]:
+        self, own: dict[str, torch.Tensor], earlier: dict[str, Sum], fates: int | None, *, is_unsure: bool = False
+    ) -> Iterator[tuple[str, Sum]]:
         """Each sum of `earlier` and then every rank's gradient, in rank order. It empties `own` as it goes."""
         data = self._comms.data
-        report = [{name: _rows_of(gradient) for name, gradient in own.items()}, fates]
-        rows, are_alike, is_any_ahead = data.reduce(report, _merge, _WHAT)
+        report = [{name: rows_of(gradient) for name, gradient in own.items()}, fates, is_unsure]
+        rows, are_alike, is_any_ahead, is_any_unsure = data.reduce(report, _merge, _WHAT)
+        self._in_doubt.update(rows if is_any_unsure else ())
         if are_alike and is_any_ahead:  # GradScaler's edit leaves no trace but the values.
             are_alike = data.reduce(None if fates is None else self._totals(), _are_alike, _WHAT)
         if not are_alike and not self._has_warned:
             self._has_warned = True
             warn(_UNLIKE, speaker=data.group_rank == 0)
-        rows |= {name: _union([rows[name], earlier[name].rows]) for name in rows.keys() & earlier.keys()}
+        rows |= {name: union([rows[name], earlier[name].rows]) for name in rows.keys() & earlier.keys()}
         for names in self._batches(rows):
-            parts = [_flatten(self.tensors[name], own.pop(name, None), rows[name]) for name in names]
+            parts = [flatten(self.tensors[name], own.pop(name, None), rows[name]) for name in names]
             flat = torch.cat(parts)
             sums = dict(zip(names, flat.split([len(part) for part in parts]), strict=True))
             for name in sums.keys() & earlier.keys() if data.group_rank == 0 else ():
                 param = self.tensors[name]
-                sums[name].add_(_flatten(param, _unflatten(param, earlier[name]), rows[name]))
+                sums[name].add_(flatten(param, unflatten(param, earlier[name]), rows[name]))
             Collectives(data, self._comms.chunk_bytes).all_reduce(flat, "sum")
-            yield from ((name, _Sum(values, rows[name])) for name, values in sums.items())
+            yield from ((name, Sum(values, rows[name])) for name, values in sums.items())
 
     def _batches(self, names: Iterable[str]) -> Iterator[list[str]]:
         """Runs of like parameters that fill about one chunk."""
@@ -228,9 +244,9 @@ class LooseGrads:
             if batch:
                 yield batch
 
-    def _accumulate(self, name: str, total: _Sum, divisor: float) -> None:
+    def _accumulate(self, name: str, total: Sum, divisor: float) -> None:
         tensor = self.tensors[name]
-        values = _unflatten(tensor, _Sum(total.values.div_(divisor), total.rows))
+        values = unflatten(tensor, Sum(total.values.div_(divisor), total.rows))
         with torch.inference_mode(False), torch.no_grad():
             if values.is_sparse:
                 mean = values.to(tensor.dtype, copy=True)
@@ -243,49 +259,17 @@ class LooseGrads:
         self._settle(name, mean)
 
 
-def _flatten(param: torch.Tensor, gradient: Any, rows: _Rows) -> torch.Tensor:
-    """A gradient in the form of a `_Sum`'s values. Where there is none it has -0.0, which changes no sum."""
-    dtype = sum_dtype(param.dtype.to_real())
-    if rows is not None:
-        block = torch.full((len(rows), math.prod(as_real(param).shape[1:])), -0.0, dtype=dtype, device=param.device)
-        if gradient is not None:
-            own = gradient.detach().coalesce()
-            places = torch.searchsorted(torch.tensor(rows, dtype=torch.int64, device=param.device), own.indices()[0])
-            block[places] = as_real(own.values()).reshape(len(places), block.shape[1]).to(dtype)
-        return block.view(-1)
-    if gradient is None:
-        return torch.full((real_numel(param),), -0.0, dtype=dtype, device=param.device)
-    if is_dtensor(gradient):
-        gradient = gradient.redistribute(placements=param.placements).to_local()  # type: ignore[attr-defined]
-        gradient = gradient.wait() if hasattr(gradient, "wait") else gradient
-    return as_real(gradient.detach().to_dense().resolve_conj()).reshape(-1).to(dtype)
-
-
-def _unflatten(param: torch.Tensor, total: _Sum) -> torch.Tensor:
-    """A sum in the shape of the parameter's local tensor."""
-    values = torch.view_as_complex(total.values.view(-1, 2)) if param.is_complex() else total.values
-    if total.rows is None:
-        return values.view(local_tensor(param).shape)
-    rows = torch.tensor([total.rows], dtype=torch.int64, device=param.device)
-    values = values.view(len(total.rows), *param.shape[1:])
-    return torch.sparse_coo_tensor(rows, values, param.shape, is_coalesced=True, check_invariants=False)
-
-
-def _rows_of(gradient: torch.Tensor) -> _Rows:
-    return gradient.coalesce().indices()[0].tolist() if gradient.is_sparse and gradient.sparse_dim() == 1 else None
-
-
-def _union(rows: list[_Rows]) -> _Rows:
-    return None if None in rows else sorted({row for each in rows for row in each or ()})
-
-
 def _merge(reports: list[list[Any]]) -> list[Any]:
-    """Each gradient's rows over all ranks, whether ranks treated the earlier ones alike, and if any is ahead."""
-    by_rank = [own for own, _ in reports]
+    """Each gradient's rows over all ranks, whether they treated earlier ones alike, and if any is ahead or unsure."""
+    by_rank, fates, are_unsure = zip(*reports, strict=True)
     names = sorted({name for own in by_rank for name in own})
-    rows = {name: _union([own[name] for own in by_rank if name in own]) for name in names}
-    is_any_ahead = any(not own and fates is not None for own, fates in reports)
-    return [rows, _are_alike([fates for _, fates in reports]), is_any_ahead]
+    rows = {name: union([own[name] for own in by_rank if name in own]) for name in names}
+    is_any_ahead = any(not own and its is not None for own, its in zip(by_rank, fates, strict=True))
+    return [rows, _are_alike(list(fates)), is_any_ahead, any(are_unsure)]
+
+
+def _earliness_and_witness(rows: list[list[bool]]) -> list[Any]:
+    return [any(has_cleared for has_cleared, _ in rows), next((n for n, row in enumerate(rows) if row[1]), None)]
 
 
 def _are_alike(values: list[Any]) -> bool:

@@ -51,7 +51,7 @@ def _finish(engine: Engine, objects: list[Any]) -> None:
         is_last = False
         if isinstance(request, Step) and PLAIN in request.facts:
             missed.add(request.facts[PLAIN])
-            by_id[request.facts["optimizer"]].parts().replica.share_buffers(has_joined=True)
+            by_id[request.facts["optimizer"]].parts().replica.meet(has_joined=True)
         elif isinstance(request, Step):
             runtime, values = by_id[request.facts["optimizer"]], request.facts["hyperparameters"]
             _param_groups.adopt(runtime.param_groups, values)

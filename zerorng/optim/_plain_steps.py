@@ -63,4 +63,4 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for parts in averaging_for(optimizer):
         facts = {PLAIN: type(optimizer).__name__, "optimizer": parts.grads.optimizer_id}
         parts.engine.barrier(Step(facts), parts.comms.data)
-        parts.replica.share_buffers()
+        parts.replica.meet()

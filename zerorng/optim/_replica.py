@@ -40,7 +40,7 @@ class Replica:
             copy_tensors([tensor for _, tensor in sorted(unheld(params).items())], self._comms, 0)
             self._looks_left = 2
             self._reductions_at_first_copy = None
-            self.share_buffers()
+            self._share_buffers()
             self._reductions_at_first_copy = self._engine.reductions
         # Another optimizer's parameters get a hook too, for the day it ends, and frozen ones for the day they thaw.
         new = {name: tensor for name, tensor in params.items() if self._may_be_loose(tensor)}
@@ -56,10 +56,15 @@ class Replica:
         """Whether its modules have gained any since they were added."""
         return any(map(self._may_be_loose, self.model.parameters().values()))
 
-    def share_buffers(self, *, has_joined: bool = False) -> None:
+    def meet(self, *, has_joined: bool = False) -> None:
+        """Make the replicas equal at a step, where all ranks are sure to come. Collective."""
+        self._grads.loose.resolve_doubts()
+        self._share_buffers(has_joined=has_joined)
+
+    def _share_buffers(self, *, has_joined: bool = False) -> None:
         """Copy the buffers of the first replica that is still training. Collective.
 
-        DDP does this before the next forward pass. At a step all ranks are sure to come, and no module needs a hook.
+        DDP does this before the next forward pass. That needs a hook, and hangs if one rank evaluates alone.
         """
         if self._looks_left and not self._has_buffers:
             self._looks_left -= 1
@@ -80,7 +85,7 @@ class Replica:
         names = self._comms.data.first(trained, "the end of zerorng.join()") or []
         copy_tensors([self._grads.loose.tensors[name] for name in names], self._comms, group_rank)
         self._grads.loose.copy_from(group_rank, loose)
-        self.share_buffers(has_joined=not is_source)
+        self._share_buffers(has_joined=not is_source)
 
     def averages(self, tensor: torch.Tensor) -> bool:
         """Whether this parameter's gradient falls to this object: of those that know it, the widest and oldest."""

@@ -39,7 +39,8 @@ class EqualDraws:
 class EarlyCopies:
     """The check for a copy of the model, such as a teacher, that was made before the first replica's weights arrived.
 
-    A script that made it below DDP's line had the same one on all replicas. One that has changed since is an average.
+    A script that made it below DDP's line had the same one on all replicas. One that has changed since is an average,
+    and one that is neither frozen nor in eval mode is kept to start again from.
     """
 
     def __init__(self, tensors: list[torch.Tensor], channel: Channel) -> None:
@@ -67,6 +68,7 @@ class EarlyCopies:
         shapes = set(checksums.values())
         for module in live_modules():
             others = [p for p in own_parameters(module) if type(p) is torch.nn.Parameter and id(p) not in self._own]
+            others = [param for param in others if not param.requires_grad or not module.training]
             alike: Named = {str(id(param)): param for param in others if param.shape in shapes}
             if any(not is_averaged(p) and sampled_checksum(p) in checksums for p in unheld(alike).values()):
                 return type(module).__name__

@@ -44,7 +44,7 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool
         with profiled("zerorng.update_and_gather"):
             plan = partial(_plan_update, runtime, parts, scale)
             runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
-    parts.replica.share_buffers(has_joined=has_joined)
+    parts.replica.meet(has_joined=has_joined)
     runtime.history.record(scale.resolve(), parts.comms.traffic.take())
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
