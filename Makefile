@@ -10,7 +10,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
-.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-scripts sweep-signals lint bench clean
+.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals lint bench clean
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
@@ -25,6 +25,9 @@ sweep: $(addprefix sweep-,$(TRANSPORTS))
 
 $(addprefix sweep-,$(TRANSPORTS)): sweep-%: .venv/has-dev
 	ZERORNG_PROGRAMS=$(PROGRAMS) ZERORNG_PROGRAMS_TRANSPORT=$* $(BIN)/python -m pytest -s tests/programs/test_machine.py
+
+sweep-interruptions: .venv/has-dev
+	ZERORNG_INTERRUPTIONS=lines ZERORNG_SIGNALS=2000 $(BIN)/python -m pytest -s --timeout=0 tests/interruptions/test_one_process.py
 
 sweep-scripts: .venv/has-dev
 	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential

@@ -17,7 +17,7 @@ from zerorng._messages import inform, warn
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.differences import all_or_none
-from zerorng.comm._control.registry import open_channel, set_default_timeout, world_channel
+from zerorng.comm._control.registry import open_channel, regroup_after_errors, set_default_timeout, world_channel
 from zerorng.comm._devices import device_index, warn_if_shared
 from zerorng.comm._launch import join_launch
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes, parse_timeout
@@ -65,6 +65,7 @@ def init(
     timeout_s = parse_timeout(timeout)
     join_launch(chosen, timeout_s, is_asked=True)
     set_default_timeout(timeout_s)
+    regroup_after_errors()
     seed, is_given = _agree(seed, tensor_parallel, mesh, deterministic, draws, keep_seed)
     is_named = device is not None and torch.device(device).index is not None
     warn_if_shared(world_channel(), None if is_named else chosen, "zerorng.init()")

@@ -52,11 +52,11 @@ def choose(points, draws, count, seen):
     return numbers if count == "lines" else draws.sample(numbers, min(int(count), len(numbers)))
 
 
-def sweep(setup, how, count=POINTS, device="cpu", may_say=()):
-    """Interrupt each call of each script at `count` points. Returns how many runs raised one of `may_say` later."""
+def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS):
+    """Interrupt each call at `count` points. What follows may raise an error with the words of `may_say`."""
     draws, failures, tried, told = random.Random(f"{setup} {how}"), [], 0, 0
     seen = collections.defaultdict(set)
-    for script, place in CALLS:
+    for script, place in calls:
         for _ in range(2):  # The first fills caches.
             listing = Injector(how)
             assert listing.run(partial(ready(setup, script, place, device).play, [script[place]])) is None
@@ -73,8 +73,7 @@ def sweep(setup, how, count=POINTS, device="cpu", may_say=()):
                     failures.append(f"{script[: place + 1]} at {injector.points[target]}, then {sequel}: {failure!r}")
             run.optimizer.close()
     print(f"{setup}, {how}: {tried} interruptions, {told} told, {len(failures)} failures")
-    assert tried >= len(CALLS) and not failures, "\n".join(failures[:30])
-    return told
+    assert tried >= len(calls) and not failures, "\n".join(failures[:30])
 
 
 @pytest.mark.parametrize("how", ["error", "signal"])

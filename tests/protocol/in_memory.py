@@ -44,7 +44,7 @@ class MemoryEndpoint:
     def _nothing(self, *_):
         """No rank dies here, and one that raises fails the test by itself."""
 
-    check = abort = set_unfinished = _nothing
+    check = require_own_process = abort = set_unfinished = _nothing
 
 
 def _through_json(data):

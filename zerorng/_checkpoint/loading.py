@@ -17,6 +17,7 @@ from zerorng._checkpoint.places import Places
 from zerorng._checkpoint.reader import Checkpoint
 from zerorng._checkpoint.saving import await_background
 from zerorng._messages import warn
+from zerorng.comm._control.registry import regroup_after_errors
 from zerorng.optim import _access
 from zerorng.rng import _hooks as rng_hooks
 
@@ -26,11 +27,13 @@ def load(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
 
     The number of replicas may differ from the one that saved. Saved objects that are not named here are not read.
     """
+    regroup_after_errors()
     return _Load(CollectiveCall.enter("zerorng.load()", _UNCHANGED), path, objects, with_random=True).run()
 
 
 def load_without_rng(path: str | os.PathLike[str], /, **objects: Any) -> dict[str, Any]:
     """As `load`, but the seed, the clock and all generators stay as they are: for a new run from old weights."""
+    regroup_after_errors()
     return _Load(CollectiveCall.enter("zerorng.load_without_rng()", _UNCHANGED), path, objects, with_random=False).run()
 
 

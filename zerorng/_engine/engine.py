@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 
+from zerorng._compat import ctrl_c
 from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
 from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.interrupts import to_the_end
@@ -17,7 +18,7 @@ from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._messages import warn
 from zerorng._protocol.coordinator import Coordinator
 from zerorng._protocol.decide import GradientConflict
-from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Read, Reduce, Request, Step
+from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Quit, Read, Reduce, Request, Step
 from zerorng.comm._control.channel import Channel, Withdrawn
 from zerorng.comm._devices import require_no_capture
 from zerorng.comm._state_server import find_server
@@ -139,7 +140,7 @@ class Engine:
         found = [(grads, changes) for grads in self.grads if (changes := grads.slots.scan())]
         has_moved = not progress.is_beside(self._pending_since)
         if found or has_moved or (self._reduction is not None and self._reduction.is_finishing):
-            self._finish_reduction()  # of a backward pass that raised
+            self.finish_failed_pass()
         for grads, changes in found:
             coordinator.report(grads.take_clears(changes, progress, self._pending_since))
         if has_moved:
@@ -164,8 +165,14 @@ class Engine:
                 "ranks. Do it after backward() returns, or use p.register_hook() to see this rank's own gradient."
             )
         self.scan(lambda _: adopts)
-        self._finish_reduction()
+        self.finish_failed_pass()
         self._send_pending()
+
+    def finish_failed_pass(self) -> None:
+        """Send what a backward pass has made, if one has raised. The peers are waiting for it in theirs."""
+        if self._reduction is not None:
+            self.coordinator.note_mishap("backward() has raised, as it does when memory runs out", is_exact=False)
+            self._finish_reduction()
 
     def barrier(self, request: Step | Barrier, channel: Channel | None = None) -> Request:
         """Serve ranks that are behind until all make this request; raise on all if their facts differ.
@@ -177,6 +184,21 @@ class Engine:
                 self._before_step()
             self.flush()
             return self._await_grant(request, channel=channel)[0].request
+
+    def quit(self, grads: ShardedGrads, error: BaseException) -> None:
+        """As a `barrier` before closing, on a rank that is handling `error`. If any is elsewhere, all fail with it.
+
+        It does not raise, and does not wait for ranks that are in a collective of the program's.
+        """
+        channel, server = grads.comms.data, find_server(grads.comms.data.endpoint)
+        lone = LoneRead(grads, Read(grads.optimizer_id), server) if server and grads.is_attached else None
+        try:
+            with self._lock:
+                self.scan()
+                self.finish_failed_pass()
+                self._await_grant(Quit(repr(error)), channel=channel, gives_up=lone and lone.is_stranded)
+        except Exception:
+            channel.endpoint.abort("its program", error)
 
     def read(self, grads: ShardedGrads, request: Read, *, adopts: bool = True) -> Any:
         """The `Norms` or the values asked for. The other ranks serve the read at their next call into zerorng.
@@ -232,6 +254,7 @@ class Engine:
         """Note the running backward pass, and open its reduction unless `grads` is inside no_sync()."""
         if (running := backward_id()) not in self._backward_ids:
             self._backward_ids.add(running)
+            ctrl_c.forget()
             after_backward(self._backward_ended)
             self.scan()
         if self._reduction is None and grads.is_syncing and grads.is_attached:

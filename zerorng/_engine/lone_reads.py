@@ -104,7 +104,7 @@ class LoneRead:
 
 def _share(grads: ShardedGrads, proposal: Proposal) -> tuple[GradShards, Any]:
     """This rank's part of the answer, after the reader's edits. Every rank makes those, but none has agreed on them."""
-    request, _, logs, _ = proposal
+    request, logs = proposal.request, proposal.logs
     if not isinstance(request, Read):
         raise TypeError(f"{request} is not a read.")
     shards = grads.shards.edited(logs[grads.optimizer_id], -1 if request.index is None else 1 << request.index)

@@ -46,6 +46,7 @@ class Loop:
     def start_lap(self, lap: int) -> None:
         self._lap = lap
         for engine in self.engines:
+            engine.finish_failed_pass()
             engine.coordinator.start_lap(lap)
 
     def await_end(self, call: str, count: int) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 from zerorng._engine.engine import Engine
@@ -26,7 +27,7 @@ def engine_for(channel: Channel) -> Engine:
         if (engine := _engines.get(endpoint)) is None:
             engine = _engines[endpoint] = Engine(Channel(endpoint))
             if channel.size > 1:  # The subscription keeps it for as long as the endpoint is open.
-                endpoint.subscribe(CLOSE, lambda kept=engine: _engines.pop(endpoint))
+                endpoint.subscribe(CLOSE, partial(_retire, endpoint, engine))
                 rng_hooks.call_before_collectives(catch_up)
     return engine
 
@@ -51,6 +52,13 @@ def gather_from_world(value: Any, call: str, timeout_s: float | None = None) -> 
     channel = world_channel(timeout_s)
     catch_up(call)
     return list(channel.reduce(value, list, call))
+
+
+def _retire(endpoint: Endpoint, engine: Engine) -> None:
+    """After a failure, take its optimizers' hooks off the parameters, which a new optimizer may then have."""
+    del _engines[endpoint]
+    for grads in engine.grads if endpoint.failed else ():
+        engine.detach(grads, endpoint.failure)
 
 
 def _current() -> list[Engine]:

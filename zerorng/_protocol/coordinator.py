@@ -17,10 +17,15 @@ class Coordinator:
     def __init__(self) -> None:
         self.progress = Progress()
         self.fault: str | None = None
+        self._mishap: str | None = None
 
     def report(self, fault: str | None) -> None:
         """Note a misuse that was seen on this rank, if any was. All ranks raise it at the next agreement."""
         self.fault = fault or self.fault
+
+    def note_mishap(self, mishap: str, *, is_exact: bool) -> None:
+        """Note an error that the program has caught, in case the ranks turn out to differ because of it."""
+        self._mishap = mishap if is_exact else self._mishap or mishap
 
     def enter_loop(self) -> None:
         self.progress = Progress(self.progress.loop_id + 1, has_ended=False)
@@ -40,15 +45,17 @@ class Coordinator:
         gives_up: Callable[[], bool] | None,
     ) -> Decision:
         """Make a request, as of now or of the earlier point `at`, in one round trip. All ranks raise, or none."""
-        own, self.fault = Proposal(request, at or self.progress, logs, self.fault), None
+        own, self.fault = Proposal(request, at or self.progress, logs, self.fault, self._mishap), None
         with profiled("zerorng.agree"):
             distinct = channel.distinct(own.to_json(), request.call, topic="training", gives_up=gives_up)
         try:
             decision = decide(distinct, own)
         except RankMismatchError:
+            self._mishap = None
             self._align_loops(distinct)
             raise
         if not isinstance(decision.request, Reduce | Read):
+            self._mishap = None
             self._align_loops(distinct)
         return decision
 

@@ -9,11 +9,12 @@ import itertools
 import operator
 from typing import Any, NamedTuple
 
-from zerorng._errors import RankMismatchError
+from zerorng._errors import PeerError, RankMismatchError
 from zerorng._messages import name_ranks
 from zerorng._protocol import edits
-from zerorng._protocol.requests import Decision, Joined, Progress, Proposal, Read, Reduce, Step
+from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Proposal, Quit, Read, Reduce, Step
 from zerorng.comm._control.differences import different_calls, require_equal
+from zerorng.comm._control.endpoint import stopped
 
 
 class GradientConflict(RankMismatchError):
@@ -31,6 +32,28 @@ class _Party(NamedTuple):
 def decide(distinct: list[list[Any]], own: Proposal) -> Decision:
     """The decision, given `group_equal` of all ranks' proposals as JSON."""
     parties = [_Party(Proposal.from_json(row), ranks, size) for row, ranks, size in distinct]
+    try:
+        return _choose(parties, own)
+    except RankMismatchError as mismatch:
+        for proposal, ranks, size in parties:
+            if isinstance(proposal.request, Quit):
+                who = name_ranks(ranks, size).capitalize()
+                raise PeerError(stopped(who, "its program", proposal.request.error)) from None
+        if any(proposal.mishap != own.mishap for proposal, _, _ in parties):
+            raise type(mismatch)(f"{_mishaps(parties)} What followed: {mismatch}") from None
+        raise
+
+
+def _mishaps(parties: list[_Party]) -> str:
+    told = [f"On {name_ranks(ranks, size)}, {each.mishap}." for each, ranks, size in parties if each.mishap]
+    return (
+        f"{' '.join(told[:3])} The other ranks went on with the step, and a rank can't clear, repeat or skip its part "
+        "alone. Catch the error inside a zerorng.microbatches() loop, call loop.record(failures=1), and skip the step "
+        'on every rank if loop.sums has "failures".'
+    )
+
+
+def _choose(parties: list[_Party], own: Proposal) -> Decision:
     if fault := next((party.proposal.fault for party in parties if party.proposal.fault), None):
         raise GradientConflict(fault)
     live = [key for key in parties[0].proposal.logs if all(key in party.proposal.logs for party in parties)]
@@ -45,7 +68,7 @@ def decide(distinct: list[list[Any]], own: Proposal) -> Decision:
         _require_same_call(active, parties)
     _require_edits(leader, active, live)
 
-    request, progress, logs, _ = leader.proposal
+    request, progress, logs, *_ = leader.proposal
     chosen = Proposal(request, progress, {key: logs[key] for key in live})
     if isinstance(request, Reduce):
         asked = [party.proposal.request for party in served if _is_granted(party.proposal, chosen)]
@@ -92,9 +115,16 @@ def _require_edits(leader: _Party, active: list[_Party], live: list[str]) -> Non
         if edits.after(ours, theirs) is None:
             same = len(list(itertools.takewhile(bool, map(operator.eq, ours, theirs))))
             raise GradientConflict(
-                f"Ranks treated the gradient differently: {name_ranks(leader.ranks, leader.size)} did "
-                f"{edits.describe(ours[same:])}, but {name_ranks(party.ranks, party.size)} did "
-                f"{edits.describe(theirs[same:])}. "
+                f"{_strayed(leader, party)}Ranks treated the gradient differently: "
+                f"{name_ranks(leader.ranks, leader.size)} did {edits.describe(ours[same:])}, but "
+                f"{name_ranks(party.ranks, party.size)} did {edits.describe(theirs[same:])}. "
                 "The gradient is shared, so every rank must clear, clip, scale and assign it alike. If a rank "
                 "may have no gradient of its own, clip with max_grad_norm=. The gradient has been discarded."
             )
+
+
+def _strayed(*parties: _Party) -> str:
+    """A rank that leaves out a call which all must make, and goes on to clear its gradient, shows first by that."""
+    calls = [[proposal.request.call, ranks, size] for proposal, ranks, size in parties]
+    is_left_out = calls[0][0] != calls[1][0] and any(isinstance(each.proposal.request, Barrier) for each in parties)
+    return f"{different_calls(calls)} On their way there: " if is_left_out else ""

@@ -69,9 +69,18 @@ class Barrier:
     facts: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class Quit:
+    """The request of a rank that closes an optimizer while it handles `error`. If the others don't, they raise that."""
+
+    error: str
+    call = "optimizer.close()"
+    facts = None
+
+
 # Any rank serves a Reduce or a Read for its peers. A joined rank also serves a Step.
-Request = Reduce | Read | Step | Joined | Barrier
-_KINDS = {kind.__name__: kind for kind in (Reduce, Read, Step, Joined, Barrier)}
+Request = Reduce | Read | Step | Joined | Barrier | Quit
+_KINDS = {kind.__name__: kind for kind in (Reduce, Read, Step, Joined, Barrier, Quit)}
 
 
 class Proposal(NamedTuple):
@@ -81,16 +90,18 @@ class Proposal(NamedTuple):
     progress: Progress
     logs: dict[str, list[Edit]]  # The edits not yet made, for each optimizer that the rank has.
     fault: str | None = None  # A misuse that all ranks must raise.
+    mishap: str | None = None  # An error that this rank has outlived since the last step. It explains a mismatch.
 
     def to_json(self) -> list[Any]:
         logs = {key: [[edit.op, edit.value, hex(edit.mask)] for edit in log] for key, log in self.logs.items()}
-        return [type(self.request).__name__, list(vars(self.request).values()), self.progress, logs, self.fault]
+        fields = list(vars(self.request).values())
+        return [type(self.request).__name__, fields, self.progress, logs, self.fault, self.mishap]
 
     @classmethod
     def from_json(cls, row: list[Any]) -> Proposal:
-        kind, fields, progress, logs, fault = row
+        kind, fields, progress, logs, fault, mishap = row
         logs = {key: [Edit(op, value, int(mask, 16)) for op, value, mask in log] for key, log in logs.items()}
-        return cls(_KINDS[kind](*fields), Progress(*progress), logs, fault)
+        return cls(_KINDS[kind](*fields), Progress(*progress), logs, fault, mishap)
 
 
 class Decision(NamedTuple):

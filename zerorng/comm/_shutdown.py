@@ -7,11 +7,11 @@ control connections have closed, when no peer needs anything else of this rank.
 
 import ctypes
 import multiprocessing.util
-import sys
 import threading
 
 import torch.distributed as dist
 
+from zerorng._compat.exits import exit_error
 from zerorng._messages import logger
 
 _PRIORITY = -10  # An endpoint's is 0, and higher ones run first.
@@ -43,8 +43,7 @@ class _Shutdown:
         self._has_failed = True
 
     def _run(self) -> None:
-        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
-        if self._has_failed or (error is not None and not (isinstance(error, SystemExit) and not error.code)):
+        if self._has_failed or exit_error() is not None:
             return  # torch's destructors abort the groups, which waits for nobody.
         thread = threading.Thread(target=self._end_groups, name="zerorng-shutdown", daemon=True)
         try:

@@ -7,14 +7,17 @@ carry a version, the number of changes so far, and wait for a rank that is still
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
+import os
 import pickle
 import select
 import socket
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,13 +29,14 @@ from zerorng.comm._bytes import as_bytes
 from zerorng.comm._control import wire
 from zerorng.comm._control.addresses import reachable_address
 from zerorng.comm._control.channel import Channel
-from zerorng.comm._control.endpoint import CLOSE, EXIT, ROOT, Endpoint
+from zerorng.comm._control.endpoint import CLOSE, EXIT, POLL_S, ROOT, Endpoint
 from zerorng.comm._control.wire import Connection
 from zerorng.comm._streams import SideStream
 
 # It gives a value, and the stream to read its tensors on, or raises RuntimeError if that can't be had.
 Answerer = Callable[..., tuple[Any, SideStream]]
 
+_Made = TypeVar("_Made")
 _SEND_BYTES = 2**21  # The timeout is for each send.
 _ADDRESSES = "addresses"
 _WHAT = "opening the state server"
@@ -57,6 +61,33 @@ def is_serving(endpoint: Endpoint) -> bool:
     return endpoint in _servers and bool(_servers[endpoint].served)
 
 
+class _Reserve:
+    """A file descriptor that is kept for the day when the program has used up all the others."""
+
+    def __init__(self) -> None:
+        self._kept: list[int] = []
+        self.refill()
+
+    def open(self, make: Callable[[], _Made]) -> _Made:
+        """Call `make`, which needs a descriptor. Call `refill` once that has been closed."""
+        try:
+            return make()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            self.release()
+            return make()
+
+    def refill(self) -> None:
+        with contextlib.suppress(OSError):
+            if not self._kept:
+                self._kept.append(os.open(os.devnull, os.O_RDONLY))
+
+    def release(self) -> None:
+        with contextlib.suppress(IndexError):
+            os.close(self._kept.pop())
+
+
 class StateServer:
     """A thread that hands optimizers' state to peers, and the client that asks theirs.
 
@@ -73,6 +104,7 @@ class StateServer:
         with channel.abort_on_error(_WHAT):
             self._listener = wire.listen(reachable_address())
             self._alarm, self._bell = map(wire.track, socket.socketpair())
+        self._reserve, self._replying = _Reserve(), threading.Lock()
         self._thread = threading.Thread(target=self._run, name="zerorng-state", daemon=True)
         self._thread.start()
         endpoint.subscribe("release", self._count_release)
@@ -103,12 +135,14 @@ class StateServer:
     def fetch(self, channel: Channel, group_rank: int, optimizer_id: str, question: str, *arguments: Any) -> Any:
         """A peer's answer, with its tensors on the CPU. No other rank needs to take part."""
         endpoint, timeout_s = self._endpoint, channel.timeout_s
+        endpoint.require_own_process()
         if group_rank >= len(self._addresses):
             self._addresses = self.fetch(channel, ROOT, optimizer_id, _ADDRESSES)
         what = f"the optimizer state of rank {endpoint.ranks[group_rank]}"
         try:
             request = [optimizer_id, timeout_s, question, arguments]
-            connection = Connection.dial(self._addresses[group_rank], endpoint.token, request, min(timeout_s, 10.0))
+            call = self._addresses[group_rank], endpoint.token, request, min(timeout_s, 10.0)
+            connection = self._reserve.open(lambda: Connection.dial(*call))
             with connection.socket:
                 connection.socket.settimeout(timeout_s)
                 poller = select.poll()
@@ -124,6 +158,12 @@ class StateServer:
         except OSError as error:
             endpoint.explain(error)
             raise PeerError(f"Could not get {what}: {error}. Resume from the last checkpoint.") from error
+        finally:
+            self._refill_reserve()
+
+    def _refill_reserve(self) -> None:
+        if not self._endpoint.closed:
+            self._reserve.refill()
 
     def _keep_addresses(self, addresses: list[Any]) -> Any:
         self._addresses = addresses
@@ -157,6 +197,7 @@ class StateServer:
         self._bell.close()
         self._thread.join(1.0)
         self._listener.close()
+        self._reserve.release()
         self.served.clear()
 
     def _run(self) -> None:
@@ -165,10 +206,19 @@ class StateServer:
             poller.register(self._alarm, select.POLLIN)
             poller.register(self._listener, select.POLLIN)
             while self._alarm.fileno() not in dict(poller.poll()):
-                with contextlib.suppress(Exception):  # The asker sees its connection close, and raises.
-                    if caller := Connection.answer(self._listener, self._endpoint.token):
-                        with caller[0].socket:
-                            self._reply(caller[0], *caller[1])
+                try:
+                    caller = wire.track(self._reserve.open(self._listener.accept)[0])
+                    threading.Thread(target=self._answer, args=(caller,), name="zerorng-state", daemon=True).start()
+                except (OSError, RuntimeError):  # No descriptor, or no thread, just now.
+                    time.sleep(POLL_S)
+
+    def _answer(self, caller: socket.socket) -> None:
+        """Each caller has a thread, so that one which says nothing, such as a port scanner, holds up no other."""
+        with caller, contextlib.suppress(Exception):  # The asker sees its connection close, and raises.
+            if greeted := Connection.greet(caller, self._endpoint.token):
+                with self._replying:
+                    self._reply(greeted[0], *greeted[1])
+        self._refill_reserve()
 
     def _reply(self, asker: Connection, optimizer_id: str, timeout_s: float, question: str, arguments: Any) -> None:
         asker.socket.settimeout(timeout_s)

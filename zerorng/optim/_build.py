@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from zerorng import _ops
+from zerorng._compat import ctrl_c
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.hooks import GradHooks
 from zerorng._engine.registry import engine_for
@@ -15,7 +17,7 @@ from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
 from zerorng._messages import inform, warn
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
-from zerorng.comm._control.registry import default_timeout_s, open_channel
+from zerorng.comm._control.registry import default_timeout_s, open_channel, regroup_after_errors
 from zerorng.comm._limits import default_chunk_bytes, parse_timeout
 from zerorng.comm._state_server import state_server
 from zerorng.comm._streams import side_stream
@@ -74,6 +76,8 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         _admit_model(admission, model, tensors)
 
     transport, reason = choose_transport(options.transport, data, device, chunk_bytes)
+    if device.type != "cpu" and channels.topology.layout.world_size > 1:
+        ctrl_c.listen()
     inform(f"Transport: {transport.name}, because {reason}.")
     movers = transport, side_stream(device), Traffic(data.group_rank)
     comms = Comms(channels.topology, data, channels.tensor, channels.model, device, chunk_bytes, *movers)
@@ -174,6 +178,8 @@ def _require_same_split(model: Model, channels: Channels) -> None:
 def _connect(groups: list[Group], known: Model, process_group: Any, timeout_s: float | None) -> Channels:
     tensors = _tensors_of(groups) + list(unheld(known.parameters()).values())
     marked = any(group.get("tensor_parallel") in (SPLIT, PARTIAL) for group in groups)
+    is_group = isinstance(process_group, dist.ProcessGroup)
+    regroup_after_errors(dist.get_process_group_ranks(process_group) if is_group else None, timeout_s)
     topology = _topology.resolve(tensors, marked, process_group, timeout_s)
     timeout_s = timeout_s or default_timeout_s(process_group)
     data = open_channel(topology.data, timeout_s=timeout_s)

@@ -26,7 +26,10 @@ class HeapWatch:
         self._steps_to_settle, self._limit_bytes = 0, 0.0
 
     def step_finished(self) -> None:
-        resident = self._resident_bytes()
+        try:
+            resident = self._resident_bytes()
+        except OSError:  # Such as no descriptor left, which must not end the step.
+            return
         if self._steps_to_settle:
             self._steps_to_settle -= 1
             self._limit_bytes = resident + max(_LEAST_GROWTH_BYTES, _LEAST_GROWTH_SHARE * resident)

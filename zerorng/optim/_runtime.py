@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import time
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
@@ -13,11 +15,12 @@ import torch
 from zerorng._engine.engine import Engine
 from zerorng._engine.hooks import GradHooks
 from zerorng._engine.registry import live_engines
-from zerorng._errors import PeerError
+from zerorng._errors import PeerError, RankMismatchError
 from zerorng._grads.comms import Comms, Topology
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._protocol.requests import Barrier
+from zerorng._protocol.requests import Barrier, Quit
+from zerorng.comm._control.channel import Channel, Withdrawn
 from zerorng.comm._state_server import StateServer, is_serving
 from zerorng.optim import _param_groups
 from zerorng.optim._gather import ParamGather
@@ -31,7 +34,8 @@ from zerorng.optim._updaters.base import Updater
 from zerorng.optim._updaters.torch_updater import TorchUpdater
 from zerorng.optim._watch import Watch
 
-_CLOSE = "optimizer.close()"
+_CLOSE = Quit.call
+_GRACE_S = 10.0  # How long a rank that has raised waits for those that hold the rest of its model.
 _CLOSED = "This optimizer has been closed. Build a new one."
 runtimes: weakref.WeakSet[Runtime] = weakref.WeakSet()
 dropped_models: deque[Model] = deque(maxlen=8)  # Those of optimizers that were garbage-collected while they trained.
@@ -107,20 +111,43 @@ class Runtime:
         if self._parts is not None:
             self._parts.server.release(self._parts.grads.optimizer_id)
 
+    def note_clear_after(self, error: BaseException) -> None:
+        if self._parts is not None:
+            self._parts.engine.coordinator.note_mishap(f"zero_grad() was called after {error!r}", is_exact=True)
+
     def close(self) -> None:
-        """Wait until no peer can want this rank's state, then release everything."""
+        """Wait until no peer can want this rank's state, then release everything.
+
+        In an `except` or `finally` block it never raises in place of the error that is being handled.
+        """
         if (parts := self._parts) is None:
             return
-        with contextlib.suppress(PeerError):
-            parts.engine.barrier(Barrier(_CLOSE), parts.comms.data)
+        if (error := sys.exc_info()[1]) is not None:
+            parts.engine.quit(parts.grads, error)
+        else:
+            with contextlib.suppress(PeerError):
+                parts.engine.barrier(Barrier(_CLOSE), parts.comms.data)
         self.detach(_CLOSED)
         self.lifecycle.advance(Status.CLOSED, _CLOSED)
         self._parts = None
         parts.server.stop_serving(parts.grads.optimizer_id)
         self.state.clear()
         channels = filter(None, [parts.comms.tensor, parts.comms.model, parts.comms.data])
-        for endpoint, channel in {channel.endpoint: channel for channel in channels}.items():
-            with contextlib.suppress(PeerError):
-                if not channel.reduce(not live_engines() and not is_serving(endpoint), all, _CLOSE):
-                    continue
-            endpoint.close()
+        for channel in {channel.endpoint: channel for channel in channels}.values():
+            if _is_unused(channel, error):
+                channel.endpoint.close()
+
+
+def _is_unused(channel: Channel, error: BaseException | None) -> bool:
+    """Whether no rank has any more use for a channel. Collective."""
+    deadline = time.monotonic() + _GRACE_S
+    gives_up = None if error is None else lambda: time.monotonic() > deadline
+    try:
+        return bool(channel.reduce(not live_engines() and not is_serving(channel.endpoint), all, _CLOSE, "", gives_up))
+    except PeerError:
+        return True
+    except (RankMismatchError, Withdrawn):
+        if error is None:
+            raise
+        channel.endpoint.abort("its program", error)
+        return True

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -125,6 +126,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradient. Every rank must do so between the same backward passes."""
+        if (error := sys.exc_info()[1]) is not None:
+            self._zerorng.note_clear_after(error)
         if not set_to_none:
             super().zero_grad(set_to_none)
             return

@@ -47,6 +47,7 @@ class Channel:
         now and then while this rank waits. If it says so, and it is not too late, the call raises `Withdrawn`.
         """
         endpoint, call = self.endpoint, [topic or what, value]
+        endpoint.require_own_process()
         endpoint.check()
         if self.size == 1:
             return _as_received(merge([_as_received(value)]))

@@ -2,16 +2,18 @@
 
 import contextlib
 import multiprocessing.util
+import os
 import selectors
 import socket
-import sys
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+from zerorng._compat import ctrl_c
 from zerorng._compat.callers import program_line
+from zerorng._compat.exits import exit_error, watch_exit_calls
 from zerorng._errors import PeerError, PeerTimeoutError
 from zerorng._messages import logger, name_ranks
 from zerorng.comm._control import wire
@@ -24,9 +26,21 @@ _FIRST_POLL_S = 0.005
 _LEAVING_S = 10.0  # A rank that may give up waits this long before a peer's exit fails it.
 _SEND_S = 60.0
 _AFTER_A_DEATH = "See its own output for the cause, then restart the job from its last checkpoint."
+_FORKED = (
+    "This process is a forked child of rank {}, and has none of its connections to the other ranks. Make this call in "
+    "the parent: for example, take optimizer.state_dict() before the fork, and let the child write it."
+)
 
 # Events besides messages: any rank has failed; the program is ending without an error; the endpoint is closing.
 FAILURE, EXIT, CLOSE = "failure", "exit", "close"
+
+
+def stopped(who: str, what: str, error: str) -> str:
+    """What peers are told of ranks that have raised, and are still alive."""
+    return (
+        f"{who} stopped during {what} with {error}, so the ranks are out of step. Restart from the last checkpoint, "
+        "or build a new optimizer on every rank and load it."
+    )
 
 
 class Endpoint:
@@ -34,7 +48,8 @@ class Endpoint:
 
     Its thread listens whatever the main thread is doing. It queues data, and deals with a peer's death and with the
     roll call after a long wait. Every message is `[kind, *arguments]`, and a kind that `_handle` does not know goes to
-    a subscriber. The root posts to itself as to any other rank. Failure is final.
+    a subscriber. The root posts to itself as to any other rank. Failure is final, but after one that leaves every rank
+    alive they can `regroup`, and then connect anew.
     """
 
     def __init__(
@@ -51,11 +66,15 @@ class Endpoint:
         self._unfinished: str | None = None
         self._roll_call = RollCall(ranks)
         self._failure: tuple[str, bool] | None = None
+        self._is_beyond_repair = False  # Some rank has died, ended or fallen silent.
+        self._regrouping: set[int] = set()  # at the root
+        self._pid = os.getpid()
         self._subscribers: dict[str, list[Callable[..., object]]] = defaultdict(list)
         self._thread = threading.Thread(target=self._listen, name="zerorng-control", daemon=True)
         if connections:
             self._alarm, self._bell = map(wire.track, socket.socketpair())
             self._thread.start()
+            watch_exit_calls()
             # Unlike atexit, this also runs in a child of multiprocessing, and never in a forked DataLoader worker.
             self.subscribe(CLOSE, multiprocessing.util.Finalize(None, self._exit, exitpriority=0).cancel)
 
@@ -131,6 +150,7 @@ class Endpoint:
         try:
             while not poll(POLL_S):
                 self.check()
+                ctrl_c.raise_if_pressed()
                 if (waited_s := time.monotonic() - start) > timeout_s:
                     self._blame(f"Rank {self.rank} waited {timeout_s:g} s for {what}.")
                 if waited_s > patience_s and not threading.current_thread().name.startswith("zerorng-"):
@@ -141,23 +161,47 @@ class Endpoint:
         finally:
             self._waiting_for = outer
 
-    def fail(self, message: str, timed_out: bool = False) -> None:
+    def fail(self, message: str, timed_out: bool = False, is_mendable: bool = False) -> None:
         """Record the first failure, and pass it on."""
         with self._changed:
+            if not is_mendable:
+                self._give_up_repair()
             if self._failure is None:
                 self._failure = (message, timed_out)
-                self.tell_others("failed", message, timed_out)
+                self.tell_others("failed", message, timed_out, is_mendable)
                 self._publish(FAILURE)
                 self._changed.notify_all()
 
     def abort(self, what: str, error: BaseException) -> None:
         """Tell the peers, if there are any, that this rank won't finish `what`."""
-        if len(self.ranks) == 1:
-            return
-        self.fail(
-            f"Rank {self.rank} stopped during {what} with {error!r}, so the ranks are out of step. "
-            "Restart from the last checkpoint."
-        )
+        if len(self.ranks) > 1:
+            self.fail(stopped(f"Rank {self.rank}", what, repr(error)), is_mendable=True)
+
+    def regroup(self, timeout_s: float) -> None:
+        """After a failure, wait until every rank has come here or closed its own endpoint, and close this one.
+
+        It stays failed if some rank will never come. Meeting through the store alone could not tell that.
+        """
+
+        def are_all_here() -> bool:
+            if self.group_rank != ROOT:
+                return ROOT in self._left
+            return len(self._regrouping | self._left) == len(self.ranks)
+
+        self.post(ROOT, "regroup")
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._is_beyond_repair or are_all_here(), timeout_s):
+                self._give_up_repair()
+        if not self._is_beyond_repair:
+            self.close()
+
+    @property
+    def failure(self) -> str:
+        return "" if self._failure is None else self._failure[0]
+
+    def require_own_process(self) -> None:
+        if self._connections and os.getpid() != self._pid:
+            raise RuntimeError(_FORKED.format(self.rank))
 
     def check(self) -> None:
         """Raise if any rank has failed."""
@@ -190,15 +234,21 @@ class Endpoint:
         self._failure = self._failure or ("This rank has closed its connection to the others.", False)
 
     def _exit(self) -> None:
-        error = getattr(sys, "last_value", None) or sys.exc_info()[1]
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self.abort("its program", error)
+        with self._changed:
+            self._give_up_repair()
+        if (error := exit_error()) is not None:
+            self.fail(f"The program of rank {self.rank} has ended with {error!r}. Restart from the last checkpoint.")
         elif self._unfinished is not None:
-            self.abort(self._unfinished, SystemExit())
+            self.fail(f"The program of rank {self.rank} has ended during {self._unfinished}. {_AFTER_A_DEATH}")
         else:
             self.is_exiting = True
             self._publish(EXIT)
         self.close()
+
+    def _give_up_repair(self) -> None:
+        if not self._is_beyond_repair:
+            self._is_beyond_repair = True
+            self.tell_others("beyond repair")
 
     def _fail_if_left(self, awaited: list[int], what: str) -> None:
         if gone := [self.ranks[sender] for sender in self._left.intersection(awaited)]:
@@ -253,8 +303,12 @@ class Endpoint:
             match message:
                 case ["data", data]:
                     self._inbox[sender].append(data)
-                case ["failed", text, timed_out]:
-                    self.fail(text, timed_out)
+                case ["failed", *failure]:
+                    self.fail(*failure)
+                case ["beyond repair"]:
+                    self._give_up_repair()
+                case ["regroup"]:
+                    self._regrouping.add(sender)
                 case ["leaving"]:
                     self._left.add(sender)
                 case ["gone"]:

@@ -3,6 +3,7 @@
 import hashlib
 import weakref
 from collections import Counter
+from collections.abc import Collection
 
 import torch.distributed as dist
 
@@ -52,6 +53,17 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
         met = rendezvous.connect(default_store(), key, ranks, rank, timeout_s or default_s)
         endpoint = _open[name, ranks] = Endpoint(ranks, rank, *met, default_s)
     return Channel(endpoint, timeout_s or _given_timeout_s)
+
+
+def regroup_after_errors(within: Collection[int] | None = None, timeout_s: float | None = None) -> None:
+    """Let ranks that have all outlived an exception start again: their failed channels will be connected anew.
+
+    Every rank must call it, or every rank `within` a group whose optimizer concerns no others.
+    """
+    for (name, ranks), endpoint in sorted(_open.items()):
+        is_theirs = within is None or name != "main" or set(ranks) <= set(within)
+        if endpoint.failed and not endpoint.closed and is_theirs:
+            endpoint.regroup(timeout_s or _given_timeout_s or endpoint.default_timeout_s)
 
 
 def has_connected() -> bool:

@@ -99,7 +99,12 @@ class Connection:
     @classmethod
     def answer(cls, listener: socket.socket, token: str) -> tuple[Connection, Any] | None:
         """Accept one caller, and return it with its greeting; None if it lacks the job's token."""
-        connection = cls(listener.accept()[0])
+        return cls.greet(listener.accept()[0], token)
+
+    @classmethod
+    def greet(cls, accepted: socket.socket, token: str) -> tuple[Connection, Any] | None:
+        """The part of `answer` that waits for the caller."""
+        connection = cls(accepted)
         connection.socket.settimeout(_GREETING_S)
         with contextlib.suppress(OSError, ValueError, TypeError):
             shown, greeting = connection.receive(_GREETING_BYTES)
