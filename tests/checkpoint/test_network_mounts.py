@@ -142,6 +142,20 @@ class Nfs(Mount):
         return REAL["unlink"](path)
 
 
+class Caching(WriteOnce):
+    """A mount that goes on missing a manifest for one look after another host has written it."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.seen = set()
+
+    def open(self, path, flags, *args):
+        if dist.get_rank() and Path(path).name == manifest.NAME and os.path.exists(path) and path not in self.seen:
+            self.seen.add(path)
+            fail(errno.ENOENT)
+        return super().open(path, flags, *args)
+
+
 def _a_runs_life(kind, root):
     run, folder = build(), root / "runs" / "a"
     with kind(root).mounted():
@@ -162,7 +176,7 @@ def _a_runs_life(kind, root):
             assert command("export", folder / "last", root / "out") == 0
 
 
-@pytest.mark.parametrize("kind", [WriteOnce, SmallRenames, Nfs])
+@pytest.mark.parametrize("kind", [WriteOnce, Caching, SmallRenames, Nfs])
 def test_saving_overwriting_finding_pruning_and_loading_work_and_leave_nothing_behind(tmp_path, kind):
     run_ranks(2, _a_runs_life, kind, tmp_path, env={"PYTHONWARNINGS": "error::RuntimeWarning"})
     left = [path for path in (tmp_path / "runs").rglob("*") if path.is_file() and not path.name.startswith(".nfs")]

@@ -2,7 +2,7 @@
 
 Every file is written once, from start to end, and a save's data files have names of their own. A save over a checkpoint
 is committed by its manifest. So is one to a new folder on an object store; elsewhere that is made under a hidden name
-and renamed. All of this runs on rank 0.
+and renamed. Only rank 0 changes the folder.
 """
 
 from __future__ import annotations
@@ -71,8 +71,9 @@ class Draft:
             _mark(path)
         return draft
 
-    def commit(self, fields: dict[str, Any]) -> None:
-        text = manifest.serialize(_next_order(self.path.parent), fields)
+    def commit(self, fields: dict[str, Any]) -> int:
+        """Make the draft the checkpoint at `path`, and return its `order`."""
+        text = manifest.serialize(order := _next_order(self.path.parent), fields)
         if len(text) > manifest.MAX_BYTES:
             raise CheckpointError(f"The manifest would have {len(text)} bytes. Store large values as tensors.")
         # Never give up a good checkpoint for one that would not load.
@@ -90,6 +91,17 @@ class Draft:
             disk.flush_folder(self.path.parent)
         with contextlib.suppress(OSError):
             _delete_files(self.path, lambda save_id: save_id != self.id)
+        return order
+
+    def await_commit(self, order: int) -> None:
+        """On another rank: give this host's cache a little time to show the commit, so that the next call finds it."""
+        for pause_s in (0, *disk.PAUSES_S):
+            time.sleep(pause_s)
+            with contextlib.suppress(OSError):
+                for folder in (self.path.parent, self.path) if pause_s else ():
+                    disk.children(folder)  # An object store's mount refreshes what it lists.
+                if manifest.peek_order(self.path) == order:
+                    return
 
     def abandon(self) -> None:
         """Give the space back. What is left, a later save or prune deletes."""

@@ -14,15 +14,15 @@ _CURE = (
     "Make `stop = zerorng.StopOnSignal()` before the loop, and save after the step at which `stop.requested` is true."
 )
 # Their calls hold locks, or leave the state half changed until they return.
-_BUSY = tuple(f"zerorng.{name}" for name in ("_checkpoint", "_engine", "_grads", "comm", "optim", "rng"))
+_BUSY = ("torch.optim", *(f"zerorng.{name}" for name in ("_checkpoint", "_engine", "_grads", "comm", "optim", "rng")))
 
 
 @contextlib.contextmanager
 def minding_interruptions(call: str) -> Iterator[None]:
-    """Refuse a save that has cut into zerorng's own work, and give the cure if an interruption makes one fail."""
+    """Refuse a save that has cut into a step or another save, and give the cure if an interruption makes one fail."""
     modules = interrupted_modules()
     if any(module.startswith(_BUSY) for module in modules or ()):
-        raise CheckpointError(f"{call} was called by a signal handler, in the middle of zerorng's own work. {_CURE}")
+        raise CheckpointError(f"{call} was called by a signal handler, in the middle of a step or a save. {_CURE}")
     is_interrupted = modules is not None or _follows_an_interrupt(sys.exc_info()[1])
     try:
         yield

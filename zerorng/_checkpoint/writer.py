@@ -66,12 +66,14 @@ class Save:
 
     def finish(self, call: CollectiveCall) -> None:
         try:
-            call.run(self._write, self._commit)
+            order = call.run(self._write, self._commit)
         except BaseException:
             self.abandon()
             raise
         finally:
             self._fragments = []
+        if self._rank:
+            self.draft.await_commit(order)
 
     def abandon(self) -> None:
         if self._rank == 0:
@@ -138,7 +140,7 @@ class Save:
             "tensors": {key: what for key, what in described.items() if key in firsts or key in empty},
         }
 
-    def _commit(self, reports: list[dict[str, Any]]) -> None:
+    def _commit(self, reports: list[dict[str, Any]]) -> int:
         for name, entry in self._fields["objects"].items():
             entry["variants"] = [report["variants"][name] for report in reports if name in report["variants"]]
             states: dict[int, list[Any]] = defaultdict(list)
@@ -154,7 +156,7 @@ class Save:
             "tensors": tensor_table(dict(enumerate(reports))),
         }
         try:
-            self.draft.commit(self._fields | fields)
+            return self.draft.commit(self._fields | fields)
         except OSError as error:
             raise _unwritable(f"The manifest of {self._path}", error) from error
 
