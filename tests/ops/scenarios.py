@@ -150,6 +150,22 @@ def unpack(case, device=CPU):
     return build.memory
 
 
+def moves(case, device=CPU):
+    """Planned once and run twice: two unpacks and two packs, in two dtypes."""
+    build = Builder(case, device)
+    planned = []
+    for dtype in (case.dtype, build.pick(*FLOATS)) * 2:
+        pieces, length = build.pieces(segments=3)
+        table = build.table(build.pick(None, dtype, dtype), dtype)
+        planned.append(ops.Move(table, pieces, build.tensor(2 * length, dtype), int64s([length, -1, 0])))
+    run = ops.prepare_moves(planned[:2], planned[2:])
+    run()
+    for memory in build.memory:
+        memory.neg_()
+    run()
+    return build.memory
+
+
 def ordered_sum(case, device=CPU):
     build = Builder(case, device)
     squares = build.pick(None, ops.Squares(3, device), ops.Squares(3, device))
@@ -213,7 +229,7 @@ def sgd(case, device=CPU):
     return _update(ops.SGD, build, rows)
 
 
-SCENARIOS = [pack, unpack, ordered_sum, sum_squares, adam, sgd]
+SCENARIOS = [pack, unpack, moves, ordered_sum, sum_squares, adam, sgd]
 
 
 def check_conversions(dtype, device=CPU):

@@ -5,10 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 
-from tests.ops import scenarios
+from tests.ops import scenarios, verdicts
 from tests.ops.scenarios import FLOATS, SCENARIOS, Case, assert_same_bits, cases, int64s, seeded, table_of, whole_pieces
 from zerorng import _ops as ops
 from zerorng._ops import backend
+from zerorng._ops.rules import RULES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = torch.device("cuda")
@@ -39,6 +40,13 @@ def test_pieces_of_many_tiles(scenario, dtype):
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 def test_every_16_bit_value_and_tie_converts_as_in_torch(dtype):
     scenarios.check_conversions(dtype, CUDA)
+
+
+def test_verdicts_are_the_hosts():
+    verdicts.check_norms(2000, CUDA)
+    for rule in RULES:
+        for dtype in FLOATS[:3]:
+            verdicts.check_steps(rule, dtype, CUDA)
 
 
 def step(grad):

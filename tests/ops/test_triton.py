@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 
-from tests.ops import scenarios
+from tests.ops import scenarios, verdicts
 from tests.ops.scenarios import FLOATS, SCENARIOS, Case, assert_same_bits, cases, seeded
 from tests.ranks import run_python
 from zerorng._ops import backend, kernels
@@ -47,6 +47,10 @@ def interpret():
 
     with backend.using("torch"), np.errstate(all="ignore"):
         compare()
+        with interpreted:
+            verdicts.check_norms(60)
+            for rule in RULES:
+                verdicts.check_steps(rule, FLOATS[1])
         with interpreted, mock.patch.dict(triton_launch.SHAPES, copy=(2**16, 4), update=(2**16, 4)):
             for dtype in FLOATS[:2]:
                 scenarios.check_conversions(dtype)
@@ -68,13 +72,31 @@ def test_compiles_to_vector_accesses_and_exact_arithmetic(name, constants, capab
     constants = constants | {"TILE": tile}
     if "STEP" in constants:
         constants["STEP"] = getattr(triton_kernels, constants["STEP"])
-    signature = {"jobs": "*i64", "count": "i32"} | dict.fromkeys(constants, "constexpr")
+    signature = {"jobs": "*i64", "count": "i32"}
+    if name == "update":
+        signature |= {"verdict": "*fp64", "coefficients": "*fp64", "set_length": "i32"}
+    signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(getattr(triton_kernels, name), signature, constants)
     options = triton_launch.OPTIONS | {"num_warps": warps}
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     assert compiled.asm["cubin"]
     assert re.search(r"(ld|st)\.global\S*\.v[24]\.", compiled.asm["ptx"])
     assert not re.findall(r"\bfma\.\S+|\S+\.(?:ftz|approx|full)\.\S+", compiled.asm["ptx"])
+
+
+@pytest.mark.parametrize("name", ["norms", "decide"])
+def test_the_norms_root_compiles_to_exact_arithmetic(name):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from zerorng._ops import triton_kernels, triton_launch
+
+    kernel = getattr(triton_kernels, name)
+    source = triton.compiler.ASTSource(kernel, dict.fromkeys(kernel.arg_names, "*fp64") | {"words": "*i64"})
+    options = triton_launch.OPTIONS | {"num_warps": 1}
+    ptx = triton.compile(source, target=GPUTarget("cuda", 80, 32), options=options).asm["ptx"]
+    assert "sqrt.rn.f64" in ptx and "div.rn.f64" in ptx
+    assert not re.findall(r"\bfma\.\S+|\S+\.(?:ftz|approx|full)\.\S+", ptx)
 
 
 def test_cpu_tensors_do_not_import_triton():

@@ -10,9 +10,11 @@ counters.
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +23,8 @@ from zerorng._ops import backend, launch_args, reference
 from zerorng._ops.launch_args import Bools, Float64s
 from zerorng._ops.rules import Rule
 from zerorng._ops.squares import Squares
-from zerorng._ops.tables import Int64s, Scale, TensorTable, UpdateTables, raw_view
+from zerorng._ops.tables import Int64s, Scale, TensorTable, UpdateTables, raw_view, upload
+from zerorng._ops.verdict import CLIP_EPSILON, ScaleOnDevice
 
 _CPU = torch.device("cpu")
 _INT64, _FLOAT64, _BOOL = np.dtype(np.int64), np.dtype(np.float64), np.dtype(np.bool_)
@@ -76,6 +79,39 @@ def pack(table: TensorTable, pieces: Int64s, buffer: torch.Tensor, segment_start
 def unpack(table: TensorTable, pieces: Int64s, buffer: torch.Tensor, segment_starts: Int64s) -> None:
     """Copy pieces from `buffer`, which has their dtype. Empty slots and segments with a negative start are skipped."""
     _move("unpack", table, pieces, buffer, segment_starts)
+
+
+class Move(NamedTuple):
+    """The arguments of one `pack` or `unpack`."""
+
+    table: TensorTable
+    pieces: Int64s
+    buffer: torch.Tensor
+    segment_starts: Int64s
+
+
+def prepare_moves(unpacks: Sequence[Move], packs: Sequence[Move]) -> Callable[[], None]:
+    """Plan these moves once, as one launch. None may read what another writes, or write where another does.
+
+    The result may be called for as long as the tables' slots stay as they are. It does not keep the tables alive.
+    """
+    moves = [(name, move) for name, each in (("unpack", unpacks), ("pack", packs)) for move in each]
+    device, calls = moves[0][1].table.device, []
+    for name, (table, pieces, buffer, segment_starts) in moves:
+        _check_array("pieces", pieces, _INT64, 5)
+        _check_array("segment_starts", segment_starts, _INT64)
+        _check_devices(device, table)
+        calls.append((name, (table.slots, pieces, raw_view(buffer, device), segment_starts), buffer))
+    if (native := _native(device)) is None:
+        planned = [launch_args.move(*move, pack=name == "pack") for name, move in moves]
+        run: Callable[[], None] = _launcher(device).prepare_moves(planned[: len(unpacks)], planned[len(unpacks) :])
+        return run
+
+    def run_natively() -> None:
+        for name, arguments, _ in calls:
+            getattr(native, name)(*arguments, torch.get_num_threads())
+
+    return run_natively
 
 
 @dataclass(frozen=True)
@@ -135,20 +171,51 @@ def sum_squares(table: TensorTable, pieces: Int64s, squares: Squares, row_of: In
         _launcher(table.device).sum_squares(launch_args.sum_squares(table, pieces, squares, row_of))
 
 
+def norms(words: torch.Tensor, divisors: Float64s) -> torch.Tensor:
+    """`sqrt_total(total) / divisor` for each row of the words of `Squares`, as doubles on their device."""
+    found: torch.Tensor = _launcher(words.device).norms(words, upload(divisors, words.device))
+    return found
+
+
+def decide(
+    words: torch.Tensor, divisor: float, max_norm: float, known_skips: int, previous: torch.Tensor, out: torch.Tensor
+) -> None:
+    """Write to `out` the verdict on one flat row of words, given the `previous` step's verdict, or zeros.
+
+    `known_skips` is how many skipped steps the host has heard of.
+    """
+    numbers = upload(np.array([divisor, max_norm, CLIP_EPSILON, known_skips], dtype=np.float64), words.device)
+    _launcher(words.device).decide(words, numbers, previous, out)
+
+
+class LaunchCache:
+    """The last launch that was planned for some purpose, and all that it was planned from."""
+
+    def __init__(self) -> None:
+        self._entry: tuple[object, Any] | None = None
+
+    def get(self, key: object, plan: Callable[[], Any]) -> Any:
+        """The result of `plan()`, which must depend on nothing that `key` leaves out."""
+        if self._entry is None or self._entry[0] != key:
+            self._entry = key, plan()
+        return self._entry[1]
+
+
 @dataclass
 class Update:
     """One step of a fused optimizer, to be applied a few pieces at a time. It leaves the gradients as they are.
 
     A parameter uses the row `coefficients[row_of[index]]`, or is skipped if that index is negative. A 16-bit one is
     updated through its master, except where the rounded master differs from it: there someone wrote to the parameter,
-    so its value is taken.
+    so its value is taken. With a `cache`, steps that differ only in their numbers are planned once.
     """
 
     rule: Rule
     tables: UpdateTables
     coefficients: Float64s
     row_of: Int64s
-    scale: Scale
+    scale: Scale | ScaleOnDevice
+    cache: LaunchCache | None = None
 
     def __post_init__(self) -> None:
         rule, tables = self.rule, self.tables
@@ -171,8 +238,16 @@ class Update:
         """Update these pieces, and their masters and state. Segments and offsets are ignored."""
         device = self.tables.params.device
         _check_array("pieces", pieces, _INT64, 5)
-        if native := _native(device):
+        if isinstance(self.scale, Scale) and (native := _native(device)):
             native.update(self.for_native, pieces, torch.get_num_threads())
-        else:
-            args = launch_args.update(self.rule, self.tables, pieces, self.coefficients, self.row_of)
-            _launcher(device).update(args, self.scale)
+            return
+        rule, tables, launcher = self.rule, self.tables, _launcher(device)
+        sets = 1 if isinstance(self.scale, Scale) else self.scale.unknown + 1
+        rows = self.coefficients[: len(self.coefficients) // sets].tolist()
+        used = [rule.state_used(rule.row_type(*row)) for row in rows]
+        stamps = [table.stamp() for table in (tables.params, tables.grads, tables.masters, *tables.state)]
+        launch = (self.cache or LaunchCache()).get(
+            (launcher, rule.id, used, self.row_of.tobytes(), pieces.tobytes(), stamps),
+            lambda: launcher.prepare_update(launch_args.update(rule, tables, pieces, used, self.row_of)),
+        )
+        launch(self.coefficients, self.scale)

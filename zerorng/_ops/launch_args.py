@@ -26,7 +26,8 @@ _ITEMSIZES = np.array([dtype.itemsize if dtype else 0 for dtype in DTYPES])
 class Spans(NamedTuple):
     """The memory of each piece in one table. A piece with no tensor there has the code EMPTY and the address 0."""
 
-    table: TensorTable
+    tensors: list[torch.Tensor | None]  # The table's own list. A cached launch must not keep the table alive.
+    device: torch.device
     pieces: Int64s
     first: Int64s  # The piece's first element within its tensor.
     code: Int64s
@@ -36,7 +37,7 @@ class Spans(NamedTuple):
         """Each piece as a flat tensor. Like the other kernels, writing to it leaves autograd's version alone."""
         rows = zip(self.pieces.tolist(), self.first.tolist(), self.code.tolist(), strict=True)
         for piece, first, code in rows:
-            tensor = None if code == EMPTY else self.table.tensors[piece[INDEX]]
+            tensor = None if code == EMPTY else self.tensors[piece[INDEX]]
             yield None if tensor is None else tensor.data.view(-1)[first : first + piece[NUMEL]]
 
 
@@ -67,7 +68,7 @@ def _find(name: str, table: TensorTable, pieces: Int64s, wanted: Bools | None = 
             f"A piece of {numel[k]} elements at {start[k]} lies outside {name}[{pieces[k, INDEX]}], "
             f"which holds {size[k]} at {origin[k]}."
         )
-    return Spans(table, pieces, first, code, address + first * _ITEMSIZES[code])
+    return Spans(table.tensors, table.device, pieces, first, code, address + first * _ITEMSIZES[code])
 
 
 def _check_dtypes(name: str, spans: Spans, needed: Int64s | int, excused: Bools | bool = False) -> None:
@@ -198,26 +199,25 @@ class Update(NamedTuple):
     grads: Spans
     masters: Spans
     state: tuple[Spans, ...]
-    coefficients: Float64s
     rows: Int64s  # Each piece's row of coefficients.
 
 
-def update(rule: Rule, tables: UpdateTables, pieces: Int64s, coefficients: Float64s, row_of: Int64s) -> Update:
+def update(rule: Rule, tables: UpdateTables, pieces: Int64s, state_used: Sequence[int], row_of: Int64s) -> Update:
+    """`state_used` has a count for each row of coefficients. Their values may change from one launch to the next."""
     pieces = _nonempty(pieces)
     rows = _at("row_of", row_of, pieces[:, INDEX])
     pieces, rows = pieces[rows >= 0], rows[rows >= 0]
-    _check_rows("coefficients", len(coefficients), rows)
+    _check_rows("coefficients", len(state_used), rows)
     params = _find("params", tables.params, pieces)
     _check_dtypes("params", params, FLOAT32, params.code != EMPTY)
     code = np.maximum(params.code, FLOAT32)
-    used = np.array([rule.state_used(rule.row_type(*row)) for row in coefficients.tolist()], dtype=np.int64)[rows]
+    used = np.array(state_used, dtype=np.int64)[rows]
     return Update(
         rule,
         params,
         _require("grads", tables.grads, pieces, code),
         _require("masters", tables.masters, pieces, code, params.code < FLOAT32),
         tuple(_require(f"state[{k}]", table, pieces, code, k < used) for k, table in enumerate(tables.state)),
-        coefficients,
         rows,
     )
 

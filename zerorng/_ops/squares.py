@@ -11,7 +11,7 @@ import math
 import numpy as np
 import torch
 
-from zerorng._ops.tables import Int64s, exact_device
+from zerorng._ops.tables import Int64s, exact_device, upload
 
 BLOCK_NUMEL = 128
 
@@ -38,19 +38,36 @@ class Squares:
         """Set every row to zero."""
         self.words.zero_()
 
+    def folded(self, rows: int, into: Int64s) -> Squares:
+        """These sums in fewer rows: row k is added to row `into[k]`."""
+        fewer = Squares(rows, self.device)
+        fewer.words.index_add_(0, upload(into, self.device), self.words)
+        return fewer
+
     def totals(self) -> list[Total]:
-        """Each row's sum in units of 2**-1074; inf or nan if a block's was. On CUDA this waits for the stream."""
-        words = self.words.cpu().numpy()
-        # Limbs overlap their neighbours, but every second one laid end to end is a plain little-endian integer.
-        even, odd = (words[:, parity:LIMBS:2].astype("<u8").tobytes() for parity in (0, 1))
-        size = LIMBS // 2 * 8
-        totals: list[Total] = [
-            int.from_bytes(even[at : at + size], "little") + (int.from_bytes(odd[at : at + size], "little") << 32)
-            for at in range(0, len(even), size)
-        ]
-        for row in np.flatnonzero(words[:, INF_WORD] | words[:, NAN_WORD]):
-            totals[row] = math.nan if words[row, NAN_WORD] else math.inf
-        return totals
+        """Each row's total. On an accelerator this waits for the stream."""
+        return totals_of(self.words.cpu().numpy())
+
+
+def totals_of(words: Int64s) -> list[Total]:
+    """The sum in each row of words, in units of 2**-1074; inf or nan if a block's was."""
+    # Limbs overlap their neighbours, but every second one laid end to end is a plain little-endian integer.
+    even, odd = (words[:, parity:LIMBS:2].astype("<u8").tobytes() for parity in (0, 1))
+    size = LIMBS // 2 * 8
+    totals: list[Total] = [
+        int.from_bytes(even[at : at + size], "little") + (int.from_bytes(odd[at : at + size], "little") << 32)
+        for at in range(0, len(even), size)
+    ]
+    for row in np.flatnonzero(words[:, INF_WORD] | words[:, NAN_WORD]):
+        totals[row] = math.nan if words[row, NAN_WORD] else math.inf
+    return totals
+
+
+def make_room(words: torch.Tensor) -> None:
+    """Move each limb's carries to the next one, in a flat row. The sum stays, and can be added to many others."""
+    carries = (words[: LIMBS - 1] >> 32) & 0xFFFFFFFF
+    words[: LIMBS - 1] &= 0xFFFFFFFF
+    words[1:LIMBS] += carries
 
 
 def add_totals(a: Total, b: Total) -> Total:
@@ -61,7 +78,8 @@ def add_totals(a: Total, b: Total) -> Total:
 
 
 def sqrt_total(total: Total) -> float:
-    """The square root of a total, which may itself be too large for a float."""
+    """The correctly rounded square root of a total, which may itself be too large for a float."""
     if isinstance(total, float):
         return total
-    return math.isqrt(total << 256) / (1 << (537 + 128))
+    root = math.isqrt(total << 256)
+    return (root | (root * root != total << 256)) / (1 << (537 + 128))

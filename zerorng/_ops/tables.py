@@ -25,6 +25,15 @@ def exact_device(device: torch.device | str) -> torch.device:
     return torch.empty(0, device=device).device
 
 
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """An array on `device`, with no wait for it. On the CPU it is the array's own memory."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
+    # torch reuses neither the pinned block nor its copy before the stream is past them.
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
 def raw_view(tensor: torch.Tensor, device: torch.device) -> tuple[int, int, int]:
     """The address, dtype code and numel of a tensor whose values are really its memory, in order."""
     code = _CODES.get(tensor.dtype)
@@ -47,7 +56,7 @@ class TensorTable:
     A slot keeps its memory alive, and does not follow a later `parameter.data = ...`: put the parameter again.
     """
 
-    __slots__ = ("device", "slots", "tensors")
+    __slots__ = ("__weakref__", "device", "slots", "tensors")
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.device = exact_device(device)
@@ -90,6 +99,10 @@ class TensorTable:
     def columns(self) -> Int64s:
         """The slots as [size, 4]: address, dtype code, origin, numel."""
         return np.frombuffer(self.slots, dtype=np.int64).reshape(-1, 4)
+
+    def stamp(self) -> tuple[int, bytes]:
+        """What tells a cached launch that it was planned for this table as it is now."""
+        return id(self.tensors), bytes(self.slots)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy has other addresses, so it must be filled afresh.

@@ -8,11 +8,21 @@ import triton
 import triton.language as tl
 
 from zerorng._ops.triton_tiles import (
+    BEHIND,
+    CLIP,
+    DIVISOR,
     EMPTY,
     FLOAT32,
     FLOAT64,
+    INF_WORD,
     JOB_WORDS,
+    LIMBS,
     MAX_STATE_COUNT,
+    NAN_WORD,
+    NORM,
+    SKIPPED,
+    SKIPS,
+    WORDS,
     add_squares,
     find_tile,
     load,
@@ -92,22 +102,99 @@ def _ordered_sum(
     return sums
 
 
-@triton.jit(do_not_specialize=["count"])
-def update(jobs, count, STEP: tl.constexpr, PARAM: tl.constexpr, CODE: tl.constexpr, TILE: tl.constexpr):
-    """A job is (param, grad, master, MAX_STATE_COUNT state tables, the place of its row among the shared words).
-
-    The shared words are doubles: the divisor, the clip factor, then the rows of coefficients. STEP is a rule's step.
-    """
-    job, first, left, fast = find_tile(jobs, count, TILE)
-    if fast:
-        _update(job, jobs + count * JOB_WORDS, first, left, STEP, PARAM, CODE, TILE, True)
-    else:
-        _update(job, jobs + count * JOB_WORDS, first, left, STEP, PARAM, CODE, TILE, False)
+@triton.jit
+def _power_of_two(exponent):
+    return ((exponent + 1023) << 52).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def _number(word, CODE: tl.constexpr):
-    return tl.load(word).to(tl.float64, bitcast=True).to(tl.float64 if CODE == FLOAT64 else tl.float32)
+def _root(words):
+    """The root of one row of limbs, by the steps of `norms` in reference.py."""
+    zero = tl.load(words) * 0
+    one, digit_mask = zero + 1, ((zero + 1) << 32) - 1
+    # Going up, w0 to w4 are the last five digits. d0 to d4 are those at the highest that is not zero, which is `top`.
+    carry, below, lost, top = zero, zero, zero, zero
+    w0, w1, w2, w3, w4 = zero, zero, zero, zero, zero
+    d0, d1, d2, d3, d4 = zero, zero, zero, zero, zero
+    place = zero
+    while place < LIMBS + 2:
+        limb = tl.load(words + place, mask=place < LIMBS, other=0)
+        carry += limb & digit_mask
+        below |= w0
+        w0, w1, w2, w3, w4 = w1, w2, w3, w4, carry & digit_mask
+        carry = (carry >> 32) + ((limb >> 32) & digit_mask)
+        if w4 != 0:
+            d0, d1, d2, d3, d4, lost, top = w0, w1, w2, w3, w4, below, place
+        place += 1
+    is_zero = d4 == 0
+    d4 = tl.maximum(d4, one)
+    shift = (((d4.to(tl.float64).to(tl.int64, bitcast=True) >> 52) - 1022 + 19) >> 1) << 1
+    lower = d0 | (d1 << 32)
+    lost |= lower & ((one << shift) - 1)
+    leading = ((lower >> shift) & ((one << (64 - shift)) - 1)) | ((d2 | (d3 << 32)) << (64 - shift))
+    base = _power_of_two(zero + 32)
+    rough = (d4.to(tl.float64) * base + d3.to(tl.float64)) * base + d2.to(tl.float64)
+    root = tl.sqrt(rough * _power_of_two(64 - shift)).to(tl.int64) + 32
+    root -= (root * root - leading) // (2 * root)
+    for _ in tl.static_range(2):
+        root -= (leading - root * root < 0).to(tl.int64)
+    root |= ((lost != 0) | (leading != root * root)).to(tl.int64)
+    bits = (root.to(tl.float64) * _power_of_two(16 * (top - 4) + (shift >> 1) - 537)).to(tl.int64, bitcast=True)
+    bits = tl.where(tl.load(words + INF_WORD) != 0, (zero + 0x7FF) << 52, tl.where(is_zero, zero, bits))
+    return tl.where(tl.load(words + NAN_WORD) != 0, (zero + 0xFFF) << 51, bits).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def norms(words, divisors, out):
+    """One program a row."""
+    row = tl.program_id(0)
+    tl.store(out + row, _root(words + row * WORDS) / tl.load(divisors + row))
+
+
+@triton.jit
+def decide(words, numbers, previous, verdict):
+    """One program. The numbers are the divisor, the largest norm, clipping's epsilon, and the known skips."""
+    divisor, skips = tl.load(numbers), tl.load(previous + SKIPS)
+    norm = _root(words) / divisor
+    is_finite = ((norm.to(tl.int64, bitcast=True) >> 52) & 0x7FF) != 0x7FF
+    clip, skipped = tl.load(numbers + 1) / (norm + tl.load(numbers + 2)), tl.where(is_finite, 0, 1).to(tl.float64)
+    tl.store(verdict + DIVISOR, divisor)
+    tl.store(verdict + CLIP, tl.where(is_finite & (clip < 1), clip, 1.0))
+    tl.store(verdict + SKIPPED, skipped)
+    tl.store(verdict + SKIPS, skips + skipped)
+    tl.store(verdict + BEHIND, skips - tl.load(numbers + 3))
+    tl.store(verdict + NORM, norm)
+
+
+@triton.jit(do_not_specialize=["count", "set_length"])
+def update(
+    jobs,
+    count,
+    verdict,
+    coefficients,
+    set_length,
+    STEP: tl.constexpr,
+    PARAM: tl.constexpr,
+    CODE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """A job is (param, grad, master, MAX_STATE_COUNT state tables, the place of its row in a set of coefficients).
+
+    `set_length` is the distance between the sets, or 0 if there is only one. STEP is a rule's step.
+    """
+    job, first, left, fast = find_tile(jobs, count, TILE)
+    rows = coefficients + tl.load(verdict + BEHIND).to(tl.int64) * set_length
+    row = rows + tl.load(job + (3 + MAX_STATE_COUNT))
+    if tl.load(verdict + SKIPPED) == 0:
+        if fast:
+            _update(job, verdict, row, first, left, STEP, PARAM, CODE, TILE, True)
+        else:
+            _update(job, verdict, row, first, left, STEP, PARAM, CODE, TILE, False)
+
+
+@triton.jit
+def _number(pointer, CODE: tl.constexpr):
+    return tl.load(pointer).to(tl.float64 if CODE == FLOAT64 else tl.float32)
 
 
 @triton.jit
@@ -123,7 +210,8 @@ def _sqrt(values, CODE: tl.constexpr):
 @triton.jit
 def _update(
     job,
-    shared,
+    verdict,
+    row,
     first,
     left,
     STEP: tl.constexpr,
@@ -132,25 +220,24 @@ def _update(
     TILE: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    at, row = tl.arange(0, TILE), shared + tl.load(job + (3 + MAX_STATE_COUNT))
-    param, master = tl.load(job), tl.load(job + 2)
+    at, param, master = tl.arange(0, TILE), tl.load(job), tl.load(job + 2)
     stored = load(param, first, at, left, PARAM, FAST)
     grad = load(tl.load(job + 1), first, at, left, CODE, FAST)
     weight = widen(stored, PARAM)
     if PARAM < FLOAT32:
         precise = load(master, first, at, left, CODE, FAST)
         weight = tl.where(narrow(precise, PARAM) == stored, precise, weight)
-    weight = STEP(job, shared, row, first, at, left, weight, grad, CODE, FAST)
+    weight = STEP(job, verdict, row, first, at, left, weight, grad, CODE, FAST)
     if PARAM < FLOAT32:
         store(master, first, at, left, weight, CODE, FAST)
     store(param, first, at, left, narrow(weight, PARAM), PARAM, FAST)
 
 
 @triton.jit
-def _scaled(grad, weight, shared, row, CODE: tl.constexpr):
+def _scaled(grad, weight, verdict, row, CODE: tl.constexpr):
     """The gradient divided, clipped and decayed. The rules call this after their loads, so that those overlap."""
     sign, l2 = _number(row, CODE), _number(row + 1, CODE)
-    grad = _divide(grad, _number(shared, CODE), CODE) * (_number(shared + 1, CODE) * sign)
+    grad = _divide(grad, _number(verdict + DIVISOR, CODE), CODE) * (_number(verdict + CLIP, CODE) * sign)
     return tl.where(l2 != 0, grad + weight * l2, grad)
 
 
@@ -176,14 +263,14 @@ def _store_state(table, first, at, left, values, CODE: tl.constexpr, FAST: tl.co
 
 
 @triton.jit
-def adam_step(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+def adam_step(job, verdict, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
     means, squares = _state_table(job, 0), _state_table(job, 1)
     mean = _load_state(means, first, at, left, CODE, FAST)
     square = _load_state(squares, first, at, left, CODE, FAST)
     keep, blend, beta2 = _number(row + 2, CODE), _number(row + 3, CODE), _number(row + 4, CODE)
     one_minus_beta2, correction = _number(row + 5, CODE), _number(row + 6, CODE)
     eps, step_size = _number(row + 7, CODE), _number(row + 8, CODE)
-    grad = _scaled(grad, weight, shared, row, CODE)
+    grad = _scaled(grad, weight, verdict, row, CODE)
     mean = tl.where(blend < 0.5, mean, grad) + (grad - mean) * tl.where(blend < 0.5, blend, blend - 1)
     square = square * beta2 + (grad * one_minus_beta2) * grad
     _store_state(means, first, at, left, mean, CODE, FAST)
@@ -193,16 +280,16 @@ def adam_step(job, shared, row, first, at, left, weight, grad, CODE: tl.constexp
 
 
 @triton.jit
-def sgd_step(job, shared, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+def sgd_step(job, verdict, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
     velocities, momentum, lr = _state_table(job, 0), _number(row + 2, CODE), _number(row + 6, CODE)
     one_minus_dampening = _number(row + 3, CODE)
     nesterov, first_step = _number(row + 4, CODE) != 0, _number(row + 5, CODE) != 0
     if velocities != 0:
         velocity = _load_state(velocities, first, at, left, CODE, FAST)
-        grad = _scaled(grad, weight, shared, row, CODE)
+        grad = _scaled(grad, weight, verdict, row, CODE)
         velocity = tl.where(first_step, grad, velocity * momentum + grad * one_minus_dampening)
         _store_state(velocities, first, at, left, velocity, CODE, FAST)
         grad = tl.where(nesterov, grad + velocity * momentum, velocity)
     else:
-        grad = _scaled(grad, weight, shared, row, CODE)
+        grad = _scaled(grad, weight, verdict, row, CODE)
     return tl.where(lr == 0, weight, weight - grad * lr)

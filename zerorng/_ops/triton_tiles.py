@@ -12,7 +12,7 @@ vectors. Tensors arrive as addresses and dtype codes, so one compiled kernel ser
 import triton
 import triton.language as tl
 
-from zerorng._ops import rules, squares, tables
+from zerorng._ops import rules, squares, tables, verdict
 
 # A job is (first tile, numel, aligned, the kernel's own words...). The update has the most: four, and its state.
 ARGUMENTS = tl.constexpr(3)
@@ -27,6 +27,14 @@ FLOAT64 = tl.constexpr(tables.FLOAT64)
 BLOCK_NUMEL = tl.constexpr(squares.BLOCK_NUMEL)
 INF_WORD = tl.constexpr(squares.INF_WORD)
 NAN_WORD = tl.constexpr(squares.NAN_WORD)
+LIMBS = tl.constexpr(squares.LIMBS)
+WORDS = tl.constexpr(squares.WORDS)
+DIVISOR = tl.constexpr(verdict.DIVISOR)
+CLIP = tl.constexpr(verdict.CLIP)
+SKIPPED = tl.constexpr(verdict.SKIPPED)
+SKIPS = tl.constexpr(verdict.SKIPS)
+BEHIND = tl.constexpr(verdict.BEHIND)
+NORM = tl.constexpr(verdict.NORM)
 
 
 @triton.jit
