@@ -1,10 +1,13 @@
 """Chunks over torch.distributed: between accelerators, and between CPU ranks that have no native link."""
 
+from __future__ import annotations
+
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,16 +15,19 @@ import torch.distributed as dist
 
 from zerorng import _ops
 from zerorng._compat.distributed import all_gather_single, reduce_scatter_single
+from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._groups import finish, private_group
 from zerorng.comm._transports.base import Handle
+from zerorng.comm._transports.messages import Message, all_gather, is_nearly_even, offsets, to_everyone, without
 
 # Writes to, or reads from, a flat buffer, given where each segment or row starts in it. A negative start means that it
 # is not in the buffer.
 Visitor = Callable[[torch.Tensor, _ops.Int64s], None]
 
-_MOST_PADDING = 1.25
+_PARAMETERS = "a chunk of parameters"
+_LAG = _ops.IN_FLIGHT - 1  # One buffer is being filled while the others are in use.
 
 
 @dataclass
@@ -33,6 +39,32 @@ class Transfer:
     buffer: torch.Tensor
     starts: _ops.Int64s
     what: str
+
+
+class _Pipeline(NamedTuple):
+    """The launches for some messages, which take turns in a few buffers.
+
+    A stage's move packs its own message and unpacks the one `_LAG` before it. The last move unpacks the rest.
+    """
+
+    messages: list[Message]  # Held, as the buffers are, so that no other object gets an id that is in the cache's key.
+    memories: tuple[torch.Tensor, ...]
+    stages: list[tuple[Callable[[], None], torch.Tensor, torch.Tensor, tuple[list[int], list[int]] | None]]
+    last_move: Callable[[], None]
+
+    @classmethod
+    def of(
+        cls, messages: list[Message], source: _ops.TensorTable, target: _ops.TensorTable, memories: list[torch.Tensor]
+    ) -> _Pipeline:
+        stages, arriving = [], deque[_ops.Move]()
+        for number, message in enumerate(messages):
+            buffer = memories[number % len(memories)][: message.nbytes].view(message.dtype)
+            outbox, inbox = buffer.split([message.outbox_numel, message.inbox_numel])
+            pack = _ops.Move(source, message.packed.pieces, buffer, message.packed.starts)
+            move = _ops.prepare_moves([arriving.popleft()] if len(arriving) == _LAG else [], [pack])
+            stages.append((move, inbox, outbox, message.splits))
+            arriving.append(_ops.Move(target, message.unpacked.pieces, buffer, message.unpacked.starts))
+        return cls(messages, tuple(memories), stages, _ops.prepare_moves(list(arriving), []))
 
 
 class ProcessGroupTransport:
@@ -53,6 +85,8 @@ class ProcessGroupTransport:
         self._backend_scatter, self._backend_gather = backend_scatter, backend_gather
         self._spare: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Transfer, Visitor]] = deque()
+        self._keeps_launches = fast_paths.LAUNCH_CACHE in fast_paths.enabled()
+        self._caches = weakref.WeakKeyDictionary[_ops.TensorTable, dict[str, _ops.LaunchCache]]()
         self._group = partial(private_group, channel, device)  # Asked each time, since it raises after a failure.
         self._group()
 
@@ -67,14 +101,62 @@ class ProcessGroupTransport:
         self._finish(keep=0)
 
     def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
-        for chunk in chunks:
-            self._finish(keep=_ops.IN_FLIGHT - 1)
-            own = chunk.pieces_of(self._channel.group_rank)
-            if update is not None:
-                update.apply(own)
-            transfer = self._gather(chunk.widths, chunk.dtype, partial(_ops.pack, table, own))
-            self._in_flight.append((transfer, partial(_ops.unpack, table, chunk.pieces)))
-        return Handle(self.drain)
+        me = self._channel.group_rank
+        if not chunks:
+            return Handle(self.drain)
+
+        def plan() -> tuple[list[Message], _ops.Int64s]:
+            is_even = [self._backend_gather and is_nearly_even(chunk.widths) for chunk in chunks]
+            made = [(all_gather if even else to_everyone)(c, me) for c, even in zip(chunks, is_even, strict=True)]
+            return made, np.concatenate([chunk.pieces_of(me) for chunk in chunks])
+
+        messages, own = self._cache(table, "messages").get(tuple(chunks), plan)
+        if update is not None and self._device.type == "cpu":  # Each segment is sent while it is in the cache.
+            return self.exchange(messages, table, table, _PARAMETERS, lambda n: update.apply(chunks[n].pieces_of(me)))
+        if update is not None:
+            update.apply(own)
+        return self.exchange(messages, table, table, _PARAMETERS)
+
+    def exchange(
+        self,
+        messages: list[Message],
+        source: _ops.TensorTable,
+        target: _ops.TensorTable,
+        what: str,
+        before: Callable[[int], None] = lambda _: None,
+    ) -> Handle:
+        """Start one or more messages, calling `before` with each one's number. Each costs one launch.
+
+        The launches are planned again only if a tensor has moved, or if `messages` is another list than last time.
+        """
+        most_bytes = max(message.nbytes for message in messages)
+        memories = sorted((self._lease(most_bytes, torch.uint8)[0] for _ in messages[: _ops.IN_FLIGHT]), key=id)
+        key = id(messages), source.stamp(), target.stamp(), list(map(id, memories))
+        plan = partial(_Pipeline.of, messages, source, target, memories)
+        pipeline: _Pipeline = self._cache(source, what).get(key, plan)
+        works: deque[dist.Work] = deque()
+        for number, (move, inbox, outbox, splits) in enumerate(pipeline.stages):
+            before(number)
+            if len(works) == _LAG:
+                finish(works.popleft(), self._device, self._channel, what)
+            move()
+            if splits is None:
+                works.append(all_gather_single(inbox, outbox, self._group()))
+            else:
+                works.append(self._all_to_all(inbox, outbox, *splits))
+
+        def wait() -> None:
+            while works:
+                finish(works.popleft(), self._device, self._channel, what)
+            pipeline.last_move()
+            while memories:
+                self._release(memories.pop())
+
+        return Handle(wait)
+
+    def _cache(self, table: _ops.TensorTable, purpose: str) -> _ops.LaunchCache:
+        caches = self._caches.setdefault(table, {}) if self._keeps_launches else {}
+        return caches.setdefault(purpose, _ops.LaunchCache())
 
     def _finish(self, keep: int) -> None:
         """Take the results that have come, oldest first, and wait for more until only `keep` are in flight."""
@@ -85,33 +167,17 @@ class ProcessGroupTransport:
             self._release(transfer.memory)
 
     def _scatter(self, widths: _ops.Int64s, dtype: torch.dtype, fill: Visitor) -> Transfer:
-        if self._backend_scatter and _nearly_even(widths):
+        if self._backend_scatter and is_nearly_even(widths):
             return self._reduce_scatter(widths, dtype, fill)
         me, size = self._channel.group_rank, self._channel.size
-        sent, received = _without(widths, me), _without(np.full(size, widths[me]), me)
+        sent, received = without(widths, me), without(np.full(size, widths[me]), me)
         inbox, own = int(sent.sum()), int(sent.sum() + received.sum())  # The buffer: outbox, inbox, own segment.
         memory, buffer = self._lease(own + int(widths[me]), dtype)
-        segments, rows = _offsets(sent), inbox + _offsets(received)
+        segments, rows = offsets(sent), inbox + offsets(received)
         segments[me] = rows[me] = own
         fill(buffer, segments)
-        work = self._all_to_all(buffer[inbox:own], buffer[:inbox], received, sent)
+        work = self._all_to_all(buffer[inbox:own], buffer[:inbox], received.tolist(), sent.tolist())
         return Transfer(work, memory, buffer, rows, "a chunk of gradients")
-
-    def _gather(self, widths: _ops.Int64s, dtype: torch.dtype, fill: Visitor) -> Transfer:
-        if self._backend_gather and _nearly_even(widths):
-            return self._all_gather(widths, dtype, fill)
-        me, size = self._channel.group_rank, self._channel.size
-        width = int(widths[me])
-        sent, received = _without(np.full(size, width), me), _without(widths, me)
-        inbox = int(sent.sum())
-        memory, buffer = self._lease(inbox + int(received.sum()), dtype)
-        fill(buffer, _only(me, size, 0))
-        if size > 2:
-            buffer[width:inbox].view(size - 2, width).copy_(buffer[:width])
-        segments = inbox + _offsets(received)
-        segments[me] = -1
-        work = self._all_to_all(buffer[inbox:], buffer[:inbox], received, sent)
-        return Transfer(work, memory, buffer, segments, "a chunk of parameters")
 
     def _reduce_scatter(self, widths: _ops.Int64s, dtype: torch.dtype, fill: Visitor) -> Transfer:
         size, width = self._channel.size, int(widths.max())
@@ -123,27 +189,15 @@ class ProcessGroupTransport:
         work = reduce_scatter_single(inbox, outbox, self._group())
         return Transfer(work, memory, buffer, np.array([size * width]), "a chunk of gradients")
 
-    def _all_gather(self, widths: _ops.Int64s, dtype: torch.dtype, fill: Visitor) -> Transfer:
-        me, size, width = self._channel.group_rank, self._channel.size, int(widths.max())
-        memory, buffer = self._lease((size + 1) * width, dtype)
-        inbox, outbox = buffer.split([size * width, width])
-        fill(buffer, _only(me, size, size * width))
-        segments = np.arange(size) * width
-        segments[me] = -1
-        work = all_gather_single(inbox, outbox, self._group())
-        return Transfer(work, memory, buffer, segments, "a chunk of parameters")
-
-    def _all_to_all(
-        self, inbox: torch.Tensor, outbox: torch.Tensor, received: _ops.Int64s, sent: _ops.Int64s
-    ) -> dist.Work:
-        sizes = received.tolist(), sent.tolist()
-        return cast(dist.Work, dist.all_to_all_single(inbox, outbox, *sizes, group=self._group(), async_op=True))
+    def _all_to_all(self, inbox: torch.Tensor, outbox: torch.Tensor, received: list[int], sent: list[int]) -> dist.Work:
+        return cast(dist.Work, dist.all_to_all_single(inbox, outbox, received, sent, self._group(), async_op=True))
 
     def _lease(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """Memory that nothing else touches until its transfer is released, and a typed view of it."""
         needed = numel * dtype.itemsize
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < needed:
+            self._caches.clear()  # They would keep the buffer that this replaces.
             rounded = min(1 << needed.bit_length(), 2 * self.chunk_bytes)
             with torch.inference_mode(False):
                 memory = torch.empty(max(needed, rounded), dtype=torch.uint8, device=self._device)
@@ -154,21 +208,3 @@ class ProcessGroupTransport:
 
     def _release(self, memory: torch.Tensor) -> None:
         self._spare.append(memory)
-
-
-def _offsets(widths: _ops.Int64s) -> _ops.Int64s:
-    """Where each segment starts when they lie end to end."""
-    return widths.cumsum() - widths
-
-
-def _only(group_rank: int, size: int, start: int) -> _ops.Int64s:
-    """Segment starts that name one segment."""
-    return np.where(np.arange(size) == group_rank, start, -1)
-
-
-def _without(widths: _ops.Int64s, group_rank: int) -> _ops.Int64s:
-    return np.where(np.arange(len(widths)) == group_rank, 0, widths)
-
-
-def _nearly_even(widths: _ops.Int64s) -> bool:
-    return bool(0 < widths.max() * len(widths) <= _MOST_PADDING * widths.sum())
