@@ -86,6 +86,7 @@ class Comms(Channels):
     transport: Transport
     stream: SideStream
     traffic: Traffic
+    fast_paths: frozenset[str] = frozenset()  # Those of `_ops.fast_paths` that all replicas take.
 
     @property
     def tensor_group(self) -> Collectives | None:

@@ -51,9 +51,13 @@ class GradShards:
         self.present, self._allocated, self._origins = (np.pad(array, (0, len(new))) for array in arrays)
         rows = [(param.index, param.start, param.stop - param.start, 0, 0) for param in self.params]
         self._pieces = np.array(rows, dtype=np.int64).reshape(-1, 5)
-        # Squares of replicated and of split parameters, which a reduction adds up while the sums are in the cache.
-        is_split = np.array([param.placement == SPLIT for param in self.params], dtype=np.int64)
-        self._squares = _ops.Squares(2, self._device, is_split)
+        # A reduction adds up squares while the sums are in the cache. The CPU keeps those of replicated and of split
+        # parameters. An accelerator keeps each parameter's, which name an inf or a NaN with no second look.
+        self._is_split = np.array([param.placement == SPLIT for param in self.params], dtype=np.int64)
+        if self._device.type == "cpu":
+            self._squares = _ops.Squares(2, self._device, self._is_split)
+        else:
+            self._squares = _ops.Squares(len(self.params), self._device, np.arange(len(self.params)))
         self._changed()
 
     def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
@@ -169,6 +173,13 @@ class GradShards:
 
     def squares(self) -> _ops.Squares:
         """This rank's squares of replicated and of split parameters, undivided."""
+        return self._kept_squares() if self._device.type == "cpu" else self._kept_squares().folded(2, self._is_split)
+
+    def squares_by_parameter(self) -> _ops.Squares:
+        """This rank's squares of each parameter, undivided. Only an accelerator keeps them."""
+        return self._kept_squares()
+
+    def _kept_squares(self) -> _ops.Squares:
         if not self._has_squares:
             self._squares.clear()
             _ops.sum_squares(self.table, self._present_pieces(), self._squares, self._squares.row_of)

@@ -136,15 +136,15 @@ def finish(work: dist.Work, device: torch.device, channel: Channel, what: str) -
     channel.wait(poll, what)
 
 
-def await_device(device: torch.device, channel: Channel, what: str) -> None:
-    """Wait for the current stream before reading a result: a plain read would hang if a peer had died."""
+def await_device(device: torch.device, channel: Channel, what: str, event: torch.Event | None = None) -> None:
+    """Wait for `event`, or the current stream, before reading a result: a plain read would hang if a peer had died."""
     if device.type == "cpu" or channel.size == 1:
         return
-    event = torch.accelerator.current_stream(device).record_event()
+    awaited = event or torch.accelerator.current_stream(device).record_event()
 
     def poll(seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not (done := event.query()) and time.monotonic() < deadline:
+        while not (done := awaited.query()) and time.monotonic() < deadline:
             time.sleep(0)
         return bool(done)
 

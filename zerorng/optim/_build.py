@@ -15,6 +15,7 @@ from zerorng._grads.comms import Channels, Comms, Traffic
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
 from zerorng._messages import inform, warn
+from zerorng._ops import fast_paths
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.registry import default_timeout_s, open_channel, regroup_after_errors
@@ -25,6 +26,7 @@ from zerorng.comm._transports.choice import choose_transport
 from zerorng.optim import _replica, _topology
 from zerorng.optim._admission import Admission
 from zerorng.optim._classes import state_format_of
+from zerorng.optim._device_scale import Scales
 from zerorng.optim._gather import ParamGather
 from zerorng.optim._model import Model
 from zerorng.optim._options import Options
@@ -68,6 +70,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         chunk_bytes = options.max_chunk_bytes or default_chunk_bytes(device)
         check_group({"lr": defaults.get("lr")}, "the optimizer's arguments", {})
         facts |= {"the class": kind.__name__, "model=": "absent" if model is None else "given"}
+        facts[fast_paths.VARIABLE] = sorted(set(fast_paths.NAMES) - fast_paths.enabled())
     found = _find_unnamed(tensors, known, channels)
     admission.match(groups, [known, *found])
     new, first_entries = admission.admit(groups, 0, (), torch_updater, chunk_bytes, known)
@@ -80,14 +83,17 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         ctrl_c.listen()
     inform(f"Transport: {transport.name}, because {reason}.")
     movers = transport, side_stream(device), Traffic(data.group_rank)
-    comms = Comms(channels.topology, data, channels.tensor, channels.model, device, chunk_bytes, *movers)
+    fast = _fast_paths(device)
+    comms = Comms(channels.topology, data, channels.tensor, channels.model, device, chunk_bytes, *movers, fast)
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
     updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
     gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model, tensors, channels)
-    parts = Parts(engine, comms, hooks, hooks.grads, gather, torch_updater, updater, state_server(data), replica, watch)
+    scales = Scales(comms, options.max_grad_norm, waits=rule is None or options.nonfinite == "raise")
+    steppers = gather, torch_updater, updater, scales
+    parts = Parts(engine, comms, hooks, hooks.grads, *steppers, state_server(data), replica, watch)
     config = Config(kind.__name__, options, channels.topology, chunk_bytes, reason)
-    runtime = Runtime(config, groups, ShardedState(updater.format, device, lifecycle), lifecycle, parts)
+    runtime = Runtime(config, groups, ShardedState(updater.format, device, lifecycle, scales.hear), lifecycle, parts)
 
     try:
         _register(runtime, new, first_entries)
@@ -138,6 +144,11 @@ def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:
             _require_same_split(model, parts.comms)
         _admit_model(admission, Model(parts.replica.model.members + model.members), _tensors_of(runtime.param_groups))
         parts.replica.add(model)
+
+
+def _fast_paths(device: torch.device) -> frozenset[str]:
+    """Those that are turned on, and that this optimizer has a use for."""
+    return fast_paths.enabled() - ({fast_paths.DEVICE_NORM} if device.type == "cpu" else set())
 
 
 def _tensors_of(groups: list[Group]) -> list[torch.Tensor]:

@@ -23,6 +23,7 @@ from zerorng._protocol.requests import Barrier, Quit
 from zerorng.comm._control.channel import Channel, Withdrawn
 from zerorng.comm._state_server import StateServer, is_serving
 from zerorng.optim import _param_groups
+from zerorng.optim._device_scale import Scales
 from zerorng.optim._gather import ParamGather
 from zerorng.optim._model import Model
 from zerorng.optim._options import Options
@@ -63,6 +64,7 @@ class Parts:
     gather: ParamGather
     torch_updater: TorchUpdater  # It also knows the class's defaults.
     updater: Updater
+    scales: Scales
     server: StateServer
     replica: Replica
     watch: Watch
@@ -127,6 +129,7 @@ class Runtime:
         else:
             with contextlib.suppress(PeerError):
                 parts.engine.barrier(Barrier(_CLOSE), parts.comms.data)
+                self.history.catch_up()
         self.detach(_CLOSED)
         self.lifecycle.advance(Status.CLOSED, _CLOSED)
         self._parts = None

@@ -90,6 +90,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> dict[torch.Tensor, Any]:
         """This rank's slices of the state, by parameter. `state_dict()` has the whole."""
+        self._zerorng.state.settle()
         return self._zerorng.state.entries
 
     @state.setter
@@ -100,7 +101,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def last_step(self) -> StepReport | None:
-        """What the last `step()` did; None before the first."""
+        """What the last `step()` did; None before the first. On an accelerator, reading it waits for that step."""
         return self._zerorng.history.last
 
     @property

@@ -56,8 +56,11 @@ class ShardedState:
     every rank has let go, since a peer may still ask for it.
     """
 
-    def __init__(self, format: StateFormat, device: torch.device, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, format: StateFormat, device: torch.device, lifecycle: Lifecycle, settle: Callable[[], None]
+    ) -> None:
         self.format, self._lifecycle = format, lifecycle
+        self.settle = settle  # Waits until no step count includes a step that the device may have skipped.
         self.params: ParamTable = ()
         self.entries: Entries = _Entries(dict)
         self.masters = _ops.TensorTable(0, device)
@@ -86,6 +89,7 @@ class ShardedState:
     def export(self) -> list[StateShard]:
         """Every parameter's shard, empty where this rank holds none. The tensors are the live ones."""
         self._lifecycle.require(Status.DETACHED)
+        self.settle()
         shards = [StateShard() for _ in self.params]
         for param, master, shard in zip(self.params, self.masters.tensors, shards, strict=False):
             if param.holds_state:

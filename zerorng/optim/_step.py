@@ -14,9 +14,11 @@ from zerorng.optim import _drift, _heap, _stop
 from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._param_groups import check_group
 from zerorng.optim._runtime import Parts, Runtime
-from zerorng.optim._scale import HostScale, StepScale
+from zerorng.optim._scale import StepScale
 from zerorng.optim._updaters.base import Operands
 from zerorng.rng import _hooks as rng_hooks
+
+_NEWS = 1  # No signal has the number 0, so its bit says that a replica's `Watch` has news.
 
 
 def step(runtime: Runtime) -> None:
@@ -24,8 +26,9 @@ def step(runtime: Runtime) -> None:
     parts, values = runtime.parts(), runtime.hyperparameters()
     problem = _problem(runtime, parts)
     facts = {"error": problem} if problem else {"optimizer": parts.grads.optimizer_id, "hyperparameters": values}
+    signals = _stop.caught() | (_NEWS if parts.watch.has_news else 0)
     try:
-        granted = cast(Step, parts.engine.barrier(Step(facts, _stop.caught()), parts.comms.data))
+        granted = cast(Step, parts.engine.barrier(Step(facts, signals), parts.comms.data))
     except GradientConflict as conflict:
         if f"{edits.MULTIPLY}(" in str(conflict) and (cause := parts.watch.explain_unequal_scaling()):
             raise GradientConflict(cause) from conflict
@@ -38,18 +41,18 @@ def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
     with profiled("zerorng.norm"):
-        scale = HostScale(parts.grads, hyperparameters, options.max_grad_norm, parts.watch.has_news, signals)
+        scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS)
     _stop.announce(scale.signals, parts.comms.topology)
     if not scale.is_known_to_skip():
         with profiled("zerorng.update_and_gather"):
             plan = partial(_plan_update, runtime, parts, scale)
             runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
     parts.replica.meet(has_joined=has_joined)
-    runtime.history.record(scale.resolve(), parts.comms.traffic.take())
+    runtime.history.record(scale, parts.comms.traffic.take())
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
         heap.step_finished()
-    parts.watch.step(runtime.history.steps, scale.any_flag, has_shown_norms=parts.hooks.has_shown_norms)
+    parts.watch.step(runtime.history.steps, bool(signals & _NEWS), has_shown_norms=parts.hooks.has_shown_norms)
     runtime.history.announce_skip(options.nonfinite, speaker=parts.comms.topology.is_first)
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,8 @@ import torch
 
 from zerorng import _ops
 from zerorng._grads.params import ShardedParam
+from zerorng._ops import fast_paths
+from zerorng.optim._scale import StepScale
 from zerorng.optim._state import Entries
 from zerorng.optim._updaters.base import Operands, Updater
 
@@ -39,11 +43,13 @@ class FusedUpdater:
     """The updater for a class that has a rule in `_ops.rules`. What the rule does not cover goes to `fallback`.
 
     It works on the tensors in `optimizer.state`, which are torch's own, so a program may read or replace them. Its
-    tables only point at those, and are bound again whenever the state has changed.
+    tables only point at those, and are bound again whenever the state has changed. A step that the device may yet skip
+    is counted at once, and taken back when the host hears of it.
     """
 
     def __init__(self, rule: _ops.Rule, fallback: Updater, device: torch.device) -> None:
         self._rule, self._fallback, self._device, self.format = rule, fallback, device, fallback.format
+        self._keeps_launches = fast_paths.LAUNCH_CACHE in fast_paths.enabled()
         self.reset()
 
     def reset(self, size: int = 0) -> None:
@@ -53,31 +59,54 @@ class FusedUpdater:
         self._step_views = list(torch.from_numpy(self._steps).unbind())
         self._step_addresses = _addresses(self._step_views)
         self._binding: _Binding | None = None
-        self._next_steps = self._steps
+        # A prepared step: the counts after it, its scale, and what undoes it.
+        self._counted: tuple[np.ndarray, StepScale, Callable[[], None]] | None = None
+        self._launches = _ops.LaunchCache() if self._keeps_launches else None
         self._fallback.reset()
 
-    def prepare(self, operands: Operands) -> _ops.Update:
+    def prepare(self, operands: Operands) -> _ops.Update | None:
         params, groups, weights, grads, state, scale = operands
         if len(self._steps) != len(state.params):
             self.reset(len(state.params))
-        rule, bound = self._rule, self._binding
+        rule, bound, self._counted = self._rule, self._binding, None
         keys = [rule.state_keys(group) if rule.covers(group) else None for group in groups]
         if bound is None or bound.params != params or bound.keys != keys or not bound.holds(state.entries):
+            scale.resolve_earlier()
+            if self._adds_state(operands, keys) and scale.resolve().culprit:  # A skipped step makes none.
+                return None
             bound = self._binding = self._bind_all(operands, keys)
-        self._next_steps = self._steps.copy()
-        self._next_steps[bound.taken] += 1
-        cases = list(zip(bound.group_of, self._next_steps[bound.taken].tolist(), strict=True))
+        if bound.rest and scale.resolve().culprit:
+            return None
+        steps, args = self._steps.copy(), scale.kernel_args()
+        steps[bound.taken] += 1
+        cases = list(zip(bound.group_of, steps[bound.taken].tolist(), strict=True))
         rows = {case: row for row, case in enumerate(dict.fromkeys(cases))}
-        coefficients = np.array([rule.coefficients(groups[group], step) for group, step in rows], dtype=np.float64)
+        skips = range(args.unknown + 1 if isinstance(args, _ops.ScaleOnDevice) else 1)
+        coefficients = [rule.coefficients(groups[group], max(step - k, 1)) for k in skips for group, step in rows]
         row_of = np.full(len(self._steps), -1, dtype=np.int64)
         row_of[bound.taken] = [rows[case] for case in cases]
         self._fallback.prepare(operands._replace(params=bound.rest))
         tables = _ops.UpdateTables(weights, grads, state.masters, self._moments)
-        return _ops.Update(rule, tables, coefficients, row_of, scale.kernel_args())
+        self._counted = steps, scale, partial(_take_back, self._steps, bound.taken)
+        return _ops.Update(rule, tables, np.array(coefficients, dtype=np.float64), row_of, args, self._launches)
 
     def commit(self) -> None:
-        self._steps[:] = self._next_steps
-        self._fallback.commit()
+        if self._counted is not None:
+            self._steps[:], scale, take_back = self._counted
+            scale.if_skipped(take_back)
+            self._fallback.commit()
+
+    def _adds_state(self, operands: Operands, keys: _Keys) -> bool:
+        """Whether any parameter lacks a moment, a count or a master."""
+        entries, masters = operands.state.entries, operands.state.masters.tensors
+        counts = ("step",) if self._rule.counts_steps else ()
+        return any(
+            (param.needs_master and masters[param.index] is None)
+            or any(
+                entries.get(param.tensor, {}).get(key) is None for key in (*(keys[param.group_index] or ()), *counts)
+            )
+            for param in operands.params
+        )
 
     def _bind_all(self, operands: Operands, keys: _Keys) -> _Binding:
         entries, taken, rest, lacking = operands.state.entries, [], [], []
@@ -116,6 +145,10 @@ class FusedUpdater:
                 table.put(index, self.format.as_moment(param, key, tensor), param.start)
                 own[key] = table[index]
         return lacking
+
+
+def _take_back(steps: np.ndarray, taken: _ops.Int64s) -> None:
+    steps[taken] = np.maximum(steps[taken] - 1, 0)
 
 
 def _contents(state: Entries) -> list[object]:

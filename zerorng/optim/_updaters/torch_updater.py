@@ -58,7 +58,7 @@ class TorchUpdater:
         params, groups, weights, grads, state, scale = operands
         if not params:
             return
-        divisor, clip = scale.kernel_args()
+        _, divisor, clip, _ = scale.resolve()
         for group, inner_group in zip(groups, self._optimizer.param_groups, strict=True):
             inner_group.update(_values(group))
         state.make_masters(params, weights)
