@@ -1,5 +1,7 @@
 """What a step costs on an accelerator, pinned at today's counts. Lower a count when the code gets better."""
 
+from functools import partial
+
 import pytest
 from torch import nn
 
@@ -13,10 +15,10 @@ from tests.twins import world
 WIDTH, LAYERS = 64, 10  # 20 parameters
 
 
-def build(width=WIDTH, **options):
+def build(width=WIDTH, name="AdamW", **options):
     zerorng.init(7, device=DEVICE)
     model = nn.Sequential(*[nn.Linear(width, width) for _ in range(LAYERS)]).to(DEVICE)
-    return model, zerorng.optim.AdamW(model.parameters(), **options)
+    return model, getattr(zerorng.optim, name)(model.parameters(), **options)
 
 
 def loss_of(model):
@@ -38,32 +40,41 @@ def assert_host_waits(counts, **expected):
     assert {name: each.total() for name, each in waits.items()} == expected, waits
 
 
-def for_a_read():
-    """The host reads a sum of squares. With peers it first polls an event, so that a dead one can't hang the read."""
-    return 1 if world() == 1 else 2
-
-
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 @on_simulated(1, 2)
-def test_a_step_waits_only_to_read_the_norm(max_grad_norm):
+def test_a_step_never_waits(max_grad_norm):
     model, optimizer = build(max_grad_norm=max_grad_norm)
     counts = steady(backward=lambda: loss_of(model).backward(), step=optimizer.step, clear=optimizer.zero_grad)
-    assert_host_waits(counts, backward=0, step=for_a_read(), clear=0)
-    expected = [{}, {}, {}] if world() == 1 else [{"reduce_scatter": 1}, {"all_gather": 1}, {}]
+    assert_host_waits(counts, backward=0, step=0, clear=0)
+    expected = [{}, {}, {}] if world() == 1 else [{"reduce_scatter": 1}, {"all_reduce": 1, "all_gather": 1}, {}]
     assert [each.collectives for each in counts.values()] == expected
     assert not counts["clear"].launches
+    with counting() as read:
+        assert optimizer.last_step.clipped == (max_grad_norm is not None)
+    assert 1 <= read.host_waits.total() <= 2  # One for each step since the first, which made the state.
+
+
+@on_simulated(2)
+def test_a_step_that_the_host_must_decide_waits_once():
+    for name, options in [("AdamW", {"nonfinite": "raise"}), ("AdamW", {"amsgrad": True}), ("NAdam", {})]:
+        model, optimizer = build(name=name, max_grad_norm=1.0, **options)
+        counts = steady(
+            backward=lambda model=model: loss_of(model).backward(), step=optimizer.step, clear=optimizer.zero_grad
+        )
+        assert_host_waits(counts, backward=0, step=1, clear=0)
+        optimizer.close()
 
 
 @on_simulated(1, 2)
-def test_stock_clipping_waits_twice_for_each_parameter():
+def test_stock_clipping_waits_once():
     model, optimizer = build()
-    counts = steady(
-        backward=lambda: loss_of(model).backward(),
-        clip=lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
-        step=lambda: (optimizer.step(), optimizer.zero_grad()),
-    )
-    # Each norm goes to the device by a blocking copy, and the factor is read back for each gradient.
-    assert_host_waits(counts, backward=0, clip=for_a_read() + 2 * 2 * LAYERS, step=for_a_read())
+    for options in [{}, {"foreach": True}, {"norm_type": 1}, {"norm_type": "inf"}]:
+        counts = steady(
+            backward=lambda: loss_of(model).backward(),
+            clip=partial(nn.utils.clip_grad_norm_, list(model.parameters()), 0.1, **options),
+            step=lambda: (optimizer.step(), optimizer.zero_grad()),
+        )
+        assert_host_waits(counts, backward=0, clip=1, step=0)  # The factor is read, to be compared with the peers'.
 
 
 @pytest.mark.parametrize("records", [False, True])
@@ -79,8 +90,7 @@ def test_a_microbatches_loop_waits_once_for_each_recorded_tensor(records):
                 loop.record(loss=loss)
 
     counts = steady(loop=run_loop, step=lambda: (optimizer.step(), optimizer.zero_grad()))
-    # Once the records have been read the queue is empty, so the step has no event to poll.
-    assert_host_waits(counts, loop=4 // world() * records, step=1 if records else for_a_read())
+    assert_host_waits(counts, loop=4 // world() * records, step=0)
 
 
 @on_simulated(4)
@@ -94,4 +104,4 @@ def test_a_rank_holds_the_weights_and_its_share_of_the_rest():
     assert sharded <= counts["step"].live_bytes <= 1.02 * sharded + buffers
     assert counts["backward"].peak_bytes - counts["step"].live_bytes < weight_bytes / 2, "gradients must be freed early"
     assert counts["backward"].collectives.total() > 10
-    assert_host_waits(counts, backward=0, step=for_a_read())
+    assert_host_waits(counts, backward=0, step=0)

@@ -27,6 +27,11 @@ def is_clipping() -> bool:
     return any(frame.f_code.co_name == "clip_grad_norm_" for frame in _frames_in("torch.nn.utils.clip_grad", 20))
 
 
+def is_in_clipping_tool() -> bool:
+    """Whether any of torch's tools for clipping is calling us."""
+    return any(True for _ in _frames_in("torch.nn.utils.clip_grad", 20))
+
+
 def is_splitting() -> bool:
     """Whether torch's `random_split` is calling us."""
     return any(frame.f_code.co_name == "random_split" for frame in _frames_in("torch.utils.data.dataset", 10))

@@ -13,7 +13,7 @@ from zerorng._compat.interrupts import to_the_end
 from zerorng._engine.affinity import Affinity
 from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
-from zerorng._grads.queries import Norms, gather_values
+from zerorng._grads.queries import DeviceNorms, Norms, gather_values, read_norms
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._messages import warn
 from zerorng._protocol.coordinator import Coordinator
@@ -212,6 +212,7 @@ class Engine:
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = None if server is None else LoneRead(grads, request, server)
         gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
+        answer: Any
         try:
             decision, shared = self._await_grant(request, gives_up=gives_up)
         except Withdrawn:
@@ -335,7 +336,7 @@ class Engine:
                 grads.apply(decision.logs[key])
         return decision, shared
 
-    def _serve(self, decision: Decision, shared: _Shared) -> Norms | torch.Tensor | None:
+    def _serve(self, decision: Decision, shared: _Shared) -> Norms | DeviceNorms | torch.Tensor | None:
         """Take part in a reduction with nothing to add, or in a read."""
         request = decision.request
         if isinstance(request, Reduce):
@@ -343,7 +344,7 @@ class Engine:
         elif isinstance(request, Read) and (grads := shared.get(request.optimizer_id)) is not None:
             if request.index is None:
                 self.norm_reads += 1
-                return Norms(grads.shards, grads.comms, request.norm_order)
+                return read_norms(grads.shards, grads.comms, request.norm_order, to_edit=request.to_edit)
             if grads.shards.present[request.index]:
                 return gather_values(grads.shards, grads.comms, grads.params[request.index])
         return None

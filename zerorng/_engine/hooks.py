@@ -15,12 +15,13 @@ from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, ParamTable
 from zerorng._grads.placeholder import Placeholder
-from zerorng._grads.queries import Norms
+from zerorng._grads.queries import DeviceNorms, Norms
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._protocol import edits
 from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Read
+from zerorng.comm._device_values import Download
 
 
 class GradHooks:
@@ -36,7 +37,7 @@ class GradHooks:
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
         self._stashed: dict[int, tuple[int, torch.Tensor]] = {}  # With its pass, which may have raised since.
         self._last_edited = 0
-        self._norms: Norms  # The last answer. `_norms_key` is its request, and what must not have changed since.
+        self._norms: Norms | DeviceNorms  # The last answer. `_norms_key` is its request, and what must not change.
         self._norms_key: tuple[Read, int, int] | None = None
         self._stale_norms = 0  # A mask.
         self.has_shown_norms = False  # to the program, and not just to stock clipping
@@ -106,7 +107,7 @@ class GradHooks:
         self._stale_norms |= edit.mask
         coordinator.report(grads.log_edit(edit, coordinator.progress))
 
-    def norm(self, index: int, order: float) -> float:
+    def norm(self, index: int, order: float) -> float | torch.Tensor:
         grads, request = self.grads, Read(self.grads.optimizer_id, norm_order=order, to_edit=is_clipping())
         self.has_shown_norms |= not request.to_edit
         is_stale = grads.pending or self._stale_norms >> index & 1
@@ -117,8 +118,12 @@ class GradHooks:
         self._stale_norms |= 1 << index
         return self._norms.of(grads.params[index])
 
+    def read_number(self, value: torch.Tensor) -> float:
+        comms = self.grads.comms
+        return float(Download(value.detach(), [comms.data, comms.tensor], "a factor for the gradient").result())
+
     def all_finite(self) -> bool:
-        norms: Norms = self._engine.read(self.grads, Read(self.grads.optimizer_id, to_edit=True), adopts=False)
+        norms = self._engine.read(self.grads, Read(self.grads.optimizer_id, to_edit=True), adopts=False)
         return norms.first_nonfinite() is None
 
 

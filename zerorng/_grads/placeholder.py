@@ -13,6 +13,7 @@ import torch
 
 from zerorng._compat import operators
 from zerorng._compat.autograd import backward_id, is_accumulating
+from zerorng._compat.callers import is_in_clipping_tool
 from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.tensors import no_torch_function, storageless
 from zerorng._protocol import edits
@@ -27,7 +28,8 @@ class Owner(Protocol):
     def stash(self, index: int, gradient: torch.Tensor) -> None: ...
     def assign(self, index: int, gradient: torch.Tensor) -> None: ...
     def edit(self, index: int, op: str, value: float | None) -> None: ...
-    def norm(self, index: int, order: float) -> float: ...
+    def norm(self, index: int, order: float) -> float | torch.Tensor: ...
+    def read_number(self, value: torch.Tensor) -> float: ...
     def all_finite(self) -> bool: ...
 
 
@@ -107,9 +109,25 @@ def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
+_last_factor: list[tuple[torch.Tensor | None, float]] = [(None, 0.0)]
+
+
+def _factor(target: Any, value: Any) -> float | None:
+    """As `_number`, with one wait for an accelerator however many gradients torch's clipping multiplies by it."""
+    is_plain = type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex()
+    if not is_plain or value.is_cpu or not isinstance(target, Placeholder):
+        return _number(value)
+    if not is_in_clipping_tool():  # Only there is the tensor sure not to change from one gradient to the next.
+        return target.live_owner().read_number(value)
+    tensor, number = _last_factor[0]
+    if tensor is not value:
+        _last_factor[0] = value, (number := target.live_owner().read_number(value))
+    return number
+
+
 def _editor(op: str) -> Callable[..., Any]:
     def edit(target: Any, value: Any = 0.0, rounding_mode: str | None = None) -> Any:
-        number = _number(value)
+        number = _factor(target, value)
         if not isinstance(target, Placeholder) or target.is_copy or number is None or rounding_mode is not None:
             return NotImplemented
         if op in (edits.AT_LEAST, edits.AT_MOST) and target.is_complex():
@@ -128,7 +146,8 @@ def _for_each(ours: Callable[..., Any], plain: Callable[..., Any]) -> Callable[.
     """A foreach operation, whose list may mix placeholders with the gradients of other optimizers."""
 
     def each(tensors: list[torch.Tensor], *values: Any) -> Any:
-        if values and isinstance(values[0], torch.Tensor) and (number := _number(values[0])) is not None:
+        first = next((tensor for tensor in tensors if isinstance(tensor, Placeholder)), None)
+        if values and isinstance(values[0], torch.Tensor) and (number := _factor(first, values[0])) is not None:
             values = (number,)
         for place, tensor in enumerate(tensors):
             own = [value[place] if isinstance(value, list) else value for value in values]
@@ -152,8 +171,13 @@ def _norm(tensor: Any, order: float = 2, dim: Any = None, keepdim: bool = False,
         return torch.linalg.vector_norm(tensor, order, dtype=dtype)
     if dim and len(dim) != tensor.dim():
         return NotImplemented
-    norm = tensor.live_owner().norm(tensor.param_index, float(order))
-    result = torch.tensor(norm, dtype=(dtype or tensor.dtype).to_real(), device=tensor.device)
+    norm, dtype = tensor.live_owner().norm(tensor.param_index, float(order)), (dtype or tensor.dtype).to_real()
+    if isinstance(norm, torch.Tensor):
+        result = norm.to(dtype, copy=True)
+    else:
+        result = torch.tensor(norm, dtype=dtype, device="cpu")
+        if tensor.device.type != "cpu":  # A copy would make the host wait.
+            result = torch.full((), result.item(), dtype=dtype, device=tensor.device)
     return result.view([1] * tensor.dim()) if keepdim else result
 
 

@@ -1,7 +1,10 @@
 """Answers about the gradient that need every rank's shards: norms by parameter, and one parameter's values."""
 
+import itertools
+import math
 from functools import partial
 
+import numpy as np
 import torch
 
 from zerorng import _ops
@@ -9,10 +12,14 @@ from zerorng._compat.tensors import is_dtensor
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import SPLIT, ShardedParam
 from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._ops import fast_paths
+from zerorng._ops.squares import INF_WORD
 from zerorng._plan.chunks import plan_chunks
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._device_values import Download, add_up
 from zerorng.comm._groups import await_device
 
-_WHAT = "the gradient's norms"
+_WHAT, _FINITE = "the gradient's norms", "the check for inf and NaN"
 
 
 class Norms:
@@ -42,7 +49,57 @@ class Norms:
     def first_nonfinite(self) -> str | None:
         """Of 2-norms: the first parameter with inf or NaN in its gradient, anywhere in the model. Collective."""
         names = (param.name for param in self._shards.params if isinstance(self._powers[param.index], float))
-        return self._comms.first_in_model(next(names, None), "the check for inf and NaN")
+        return self._comms.first_in_model(next(names, None), _FINITE)
+
+
+class DeviceNorms:
+    """As `Norms`, of an order above 0, but kept on the accelerator. Making it is collective, and no host waits."""
+
+    def __init__(self, shards: GradShards, comms: Comms, order: float) -> None:
+        self._params, self._comms, self._order = shards.params, comms, order
+        self._divisors = np.array([shards.divisor(param.index) for param in shards.params])
+        if order == math.inf:  # Doubles with no sign are in the order of their bits, and NaN is above all.
+            self._words = shards.extremes(order).abs_().view(torch.int64)[:, None]
+        else:
+            self._words = shards.squares_by_parameter().words.clone() if order == 2 else shards.power_sums(order).words
+        self._merge(self._words, comms.data)
+        self._norms = self._finish(self._words, self._divisors)
+        self._whole_norms: dict[int, torch.Tensor] = {}  # of split parameters, over the tensor group
+
+    def of(self, param: ShardedParam) -> torch.Tensor:
+        """The norm of one mean gradient, as a double. For a split DTensor, the tensor group must ask together."""
+        if self._comms.tensor is None or param.placement != SPLIT or not is_dtensor(param.tensor):
+            return self._norms[param.index]
+        if not self._whole_norms:
+            split = np.array([each.index for each in self._params if each.placement == SPLIT])
+            words = self._words.index_select(0, _ops.upload(split, self._comms.device))
+            self._merge(words, self._comms.tensor)
+            self._whole_norms = dict(zip(split.tolist(), self._finish(words, self._divisors[split]), strict=True))
+        return self._whole_norms[param.index]
+
+    def first_nonfinite(self) -> str | None:
+        """Of 2-norms: the first parameter with inf or NaN in its gradient, anywhere in the model. Collective."""
+        flaws = Download(self._words[:, INF_WORD:].any(1), [self._comms.data], _WHAT).result().tolist()
+        names = (param.name for param in itertools.compress(self._params, flaws))
+        return self._comms.first_in_model(next(names, None), _FINITE)
+
+    def _merge(self, words: torch.Tensor, channel: Channel) -> None:
+        add_up(words.view(-1), channel, self._comms.chunk_bytes, _WHAT, largest=self._order == math.inf)
+
+    def _finish(self, words: torch.Tensor, divisors: np.ndarray) -> torch.Tensor:
+        if self._order == 2:
+            return _ops.norms(words, divisors)
+        if self._order == math.inf:
+            sums = words[:, 0].view(torch.float64)
+        else:
+            sums = _ops.norms(words, np.ones_like(divisors)) ** (2 / self._order)
+        return sums / _ops.upload(divisors, words.device)
+
+
+def read_norms(shards: GradShards, comms: Comms, order: float, *, to_edit: bool) -> Norms | DeviceNorms:
+    """Every parameter's norm. Those that a tool is about to turn into an edit stay on an accelerator. Collective."""
+    on_device = to_edit and order > 0 and fast_paths.DEVICE_NORM in comms.fast_paths
+    return (DeviceNorms if on_device else Norms)(shards, comms, order)
 
 
 def gather_values(shards: GradShards, comms: Comms, param: ShardedParam) -> torch.Tensor:

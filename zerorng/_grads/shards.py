@@ -188,16 +188,24 @@ class GradShards:
 
     def powers(self, order: float) -> list[_ops.Total]:
         """This rank's share of each parameter's norm of that order, in a form that `merge_powers` adds exactly."""
+        return list(self.extremes(order).tolist()) if math.isinf(order) else self.power_sums(order).totals()
+
+    def extremes(self, order: float) -> torch.Tensor:
+        """`powers` of the order inf or -inf, as doubles on the device."""
+        extremes = torch.full(
+            self.present.shape, 0.0 if order > 0 else math.inf, dtype=torch.float64, device=self._device
+        )
+        for index in self._present_pieces()[:, 0].tolist():
+            extremes[index] = torch.linalg.vector_norm(self.params[index].typed(self.table[index]), order)
+        return extremes
+
+    def power_sums(self, order: float) -> _ops.Squares:
+        """`powers` of a finite order, on the device."""
         size = len(self.present)
-        if math.isinf(order):
-            extremes: list[_ops.Total] = [0.0 if order > 0 else math.inf] * size
-            for index in self._present_pieces()[:, 0].tolist():
-                extremes[index] = torch.linalg.vector_norm(self.params[index].typed(self.table[index]), order).item()
-            return extremes
         squares, rows = _ops.Squares(size, self._device), np.arange(size)
         if order == 2:
             _ops.sum_squares(self.table, self._present_pieces(), squares, rows)
-            return squares.totals()
+            return squares
         roots = _ops.TensorTable(size, self._device)
         for piece in self._present_pieces():
             index = int(piece[0])
@@ -209,7 +217,7 @@ class GradShards:
             roots.put(index, values, param.start)
             _ops.sum_squares(roots, piece[None], squares, rows)
             roots.drop(index)
-        return squares.totals()
+        return squares
 
     def norm(self, index: int, power: _ops.Total, order: float) -> float:
         """The norm of the mean gradient, from all ranks' merged `powers`."""
