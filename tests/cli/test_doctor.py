@@ -64,7 +64,12 @@ def with_a_fault(kind):
     if kind == "undivided":
         fault = mock.patch.object(GradShards, "common_divisor", return_value=1.0)
     else:
-        fault = mock.patch.object(_ops, "unpack") if dist.get_rank() == 1 else contextlib.nullcontext()
+        prepare, is_faulty = _ops.prepare_moves, dist.get_rank() == 1
+
+        def without_unpacking(unpacks, packs):
+            return prepare([], packs) if packs else lambda: None
+
+        fault = mock.patch.object(_ops, "prepare_moves", without_unpacking if is_faulty else prepare)
     with fault:
         return examine("--transport", "process_group")  # The others unpack in native code.
 
