@@ -1,12 +1,12 @@
 """A random history of saves, damage, restarts and prunes, with an error or a kill at each file-system call in turn.
 
-ZERORNG_HISTORIES sets how many histories are played.
+ZERORNG_HISTORIES sets how many histories are played, with every kind of fault at every call. Without it, there is one
+history on each mount, and each call gets one fault.
 """
 
 import builtins
 import contextlib
 import errno
-import itertools
 import os
 import random
 import shutil
@@ -24,6 +24,7 @@ from zerorng._checkpoint.reader import Checkpoint
 
 BY_PATH = ["stat", "lstat", "open", "listdir", "scandir", "mkdir", "rename", "replace", "unlink", "rmdir", "readlink"]
 BY_DESCRIPTOR = ["fstat", "fsync", "write", "preadv"]
+FAULTS = ["once", "outage", "kill"]
 MODEL = torch.nn.Linear(4, 4)
 STATE = {"model": MODEL, "optimizer": torch.optim.SGD(MODEL.parameters())}
 
@@ -77,18 +78,19 @@ def newest(run):
     return max(filter(None, good(run).values()), default=None)
 
 
-def draw_operation(chance, step):
-    """Its name, and a function of the run's folder."""
-    name, keep = chance.choice([f"step-{step}", f"step-{step}", "last"]), chance.randint(1, 2)
-    return chance.choice(
-        [
-            ("save", lambda run: zerorng.save(run / name, **STATE, step=step)),
-            ("save", lambda run: zerorng.save(run / name, **STATE, step=step)),
-            ("save the best", lambda run: zerorng.save(run / "best", model=MODEL)),
-            ("prune", lambda run: zerorng.prune_checkpoints(run, keep)),
-            ("restart", zerorng.latest_checkpoint),
-        ]
-    )
+def draw_history(chance):
+    """Operations in a random order, each as its name and a function of the run's folder and the step."""
+    keep = chance.randint(1, 2)
+    numbered = "save", lambda run, step: zerorng.save(run / f"step-{step}", **STATE, step=step)
+    over_one_path = "save", lambda run, step: zerorng.save(run / "last", **STATE, step=step)
+    history = [
+        *(numbered, over_one_path, over_one_path),
+        ("save the best", lambda run, _: zerorng.save(run / "best", model=MODEL)),
+        ("restart", lambda run, _: zerorng.latest_checkpoint(run)),
+    ]
+    history.append(prune := ("prune", lambda run, _: zerorng.prune_checkpoints(run, keep)))
+    chance.shuffle(history)
+    return [numbered, *history] + ([prune] if history.index(prune) < history.index(numbered) else [])
 
 
 def damage(chance, run):
@@ -102,7 +104,7 @@ def check(name, operation, run, mount, step):
     before, reached = good(run), newest(run)
     with mount.mounted(), warnings.catch_warnings(action="ignore"):
         try:
-            result, has_ended = operation(run), True
+            result, has_ended = operation(run, step), True
         except (zerorng.CheckpointError, Killed):
             result, has_ended = None, False
     after, case = good(run), (name, mount.at, mount.how, before)
@@ -119,15 +121,11 @@ def check(name, operation, run, mount, step):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("ZERORNG_HISTORIES", "1"))))
 def test_no_error_or_kill_loses_the_run(tmp_path, monkeypatch, seed, kind):
     monkeypatch.setattr(disk, "PAUSES_S", (0,))
-    chance, run, trial, played = random.Random(f"{seed} {kind}"), tmp_path / "run", tmp_path / "trial", set()
+    chance, run, trial = random.Random(f"{seed} {kind}"), tmp_path / "run", tmp_path / "trial"
     run.mkdir()
-    for step in itertools.count(1):
-        if step > 6 and len(played) == 4:
-            break
+    for step, (name, operation) in enumerate(draw_history(chance), 1):
         if chance.random() < 0.3:
             damage(chance, run)
-        name, operation = draw_operation(chance, step)
-        played.add(name)
 
         def attempt(*fault, name=name, operation=operation, step=step):
             shutil.rmtree(trial, ignore_errors=True)
@@ -135,7 +133,8 @@ def test_no_error_or_kill_loses_the_run(tmp_path, monkeypatch, seed, kind):
             check(name, operation, trial, mount := Mount(trial, kind, *fault), step)
             return mount.calls
 
-        faults = list(itertools.product(range(1, attempt() + 1), ["once", "outage", "kill"]))
+        kinds = 3 if "ZERORNG_HISTORIES" in os.environ else 1
+        faults = [(at, how) for at in range(1, attempt() + 1) for how in chance.sample(FAULTS, kinds)]
         for fault in faults:
             attempt(*fault)
         attempt(*(chance.choice(faults) if chance.random() < 0.3 else ()))  # The history goes on from this one.
