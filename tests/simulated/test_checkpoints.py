@@ -1,5 +1,7 @@
 """Saving from the simulated device, and loading onto it."""
 
+import signal
+
 import pytest
 import torch
 from torch import nn
@@ -106,3 +108,18 @@ def test_a_replica_that_differs_in_one_bit_gets_its_own_tensor_back(tmp_path):
 
     zerorng.save(tmp_path, tensors=made())
     assert same(zerorng.load(tmp_path)["tensors"], [tensor.cpu() for tensor in made()])
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+@on_simulated(2)
+def test_a_signal_to_one_rank_reaches_all_in_the_next_step(tensor_parallel):
+    zerorng.init(1, device=DEVICE, tensor_parallel=tensor_parallel)
+    weight = nn.Parameter(torch.ones(300, device=DEVICE))
+    optimizer = zerorng.optim.AdamW([weight], max_grad_norm=1.0)
+    with zerorng.StopOnSignal() as stop:
+        for step in range(4):
+            weight.sum().backward()
+            if (step, rank()) == (3, 1):
+                signal.raise_signal(signal.SIGTERM)
+            optimizer.step(), optimizer.zero_grad()
+            assert stop.requested == (step == 3)
