@@ -2,16 +2,18 @@
 
 import logging
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as funcol
 
 import zerorng
 from tests.ranks import on_ranks, run_ranks
-from tests.twins import Twins, gathered, loss_of, rank, world
+from tests.twins import Twins, gathered, loss_of, mlp, rank, world
 from zerorng.comm._control import endpoint
 
 
@@ -47,6 +49,33 @@ def test_a_read_is_answered_while_the_others_are_in_a_collective(transport):
         if rank() in readers:
             assert twins.optimizer.grad_norms() == {} and twins.optimizer.full_grad(twins.model[0].bias) is None
         dist.barrier()
+
+
+@on_ranks(2)
+def test_a_read_is_answered_while_the_others_wait_for_an_asynchronous_collective():
+    twins = Twins(options={"timeout": 20})
+    twins.backward()
+    for start in (lambda x: dist.all_reduce(x, async_op=True), lambda x: funcol.all_reduce(x, "sum", dist.group.WORLD)):
+        if rank() == 0:
+            check_reads(twins)
+        start(torch.ones(1)).wait()
+    twins.step()
+
+
+@on_ranks(3)
+def test_a_lone_read_under_no_sync_shows_what_ddp_does():
+    twins = Twins(options={"timeout": 20})
+    ddp = nn.parallel.DistributedDataParallel(mlp())
+    for readers in ([0], [1, 2]):  # The second round adds to an averaged gradient.
+        with twins.optimizer.no_sync(), ddp.no_sync():
+            twins.backward()
+            loss_of(ddp, twins.steps, rank()).backward()
+        if rank() in readers:
+            check_reads(SimpleNamespace(model=twins.model, optimizer=twins.optimizer, plain_model=ddp))
+        dist.all_reduce(torch.ones(1))
+        twins.backward()
+        loss_of(ddp, twins.steps, rank()).backward()
+    twins.step()
 
 
 @on_ranks(3)

@@ -48,6 +48,16 @@ def groups_in_a_collective() -> set[str]:
     return names
 
 
+def place_of_a_wait() -> tuple[int, int] | None:
+    """Where the main thread is, if that may be the `wait()` of an asynchronous collective, which has no frame."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("torch._ops", "torch._library")):
+        frame = frame.f_back
+    if frame is None or {"wait", "wait_tensor"}.isdisjoint(frame.f_code.co_names):
+        return None
+    return id(frame), frame.f_lasti
+
+
 def program_line() -> str:
     """The innermost line of the main thread that is in no library, and what it has called. Any thread may ask."""
     frame, callee = sys._current_frames().get(threading.main_thread().ident or 0), ""

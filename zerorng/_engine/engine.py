@@ -54,7 +54,7 @@ class Engine:
 
     def __init__(self, channel: Channel) -> None:
         self.coordinator, self.affinity = Coordinator(), Affinity()
-        self._request: Request | None = None  # The one that this rank awaits a decision on.
+        self._is_waiting = False  # for a decision, and not from inside a backward pass
         self._default_channel = channel
         self._registered: _Shared = {}
         self._ids_given = 0
@@ -92,9 +92,7 @@ class Engine:
         self._registered[grads.optimizer_id] = grads
         if (server := find_server(grads.comms.data.endpoint)) is not None:
             endpoint = grads.comms.data.endpoint
-            answers = answerers(
-                grads, lambda: not isinstance(self._request, Reduce | None), lambda: endpoint.is_exiting
-            )
+            answers = answerers(grads, lambda: self._is_waiting, lambda: endpoint.is_exiting)
             server.serve(grads.optimizer_id, answers, grads.comms.data.timeout_s)
 
     def detach(self, grads: ShardedGrads, reason: str) -> None:
@@ -154,7 +152,7 @@ class Engine:
         for grads in self.grads:
             coordinator.report(coordinator.fault or grads.slots.lost_edit() or grads.loose.lost_edit(progress))
 
-    def flush(self, *, adopts: bool = True) -> None:
+    def flush(self, *, adopts: bool = True, lone: LoneRead | None = None) -> None:
         """Send every gradient that is pending on this rank.
 
         A tool that is going through a list of gradients may yet edit an assigned one, so it `adopts` none.
@@ -166,7 +164,7 @@ class Engine:
             )
         self.scan(lambda _: adopts)
         self.finish_failed_pass()
-        self._send_pending()
+        self._send_pending(lone)
 
     def finish_failed_pass(self) -> None:
         """Send what a backward pass has made, if one has raised. The peers are waiting for it in theirs."""
@@ -207,14 +205,14 @@ class Engine:
         """
         if self.coordinator.progress.in_loop:
             self.coordinator.report(_READ_IN_LOOP)
-        self.flush(adopts=adopts)
-        reductions, installed = self.reductions, grads.slots.installed_count()
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = None if server is None else LoneRead(grads, request, server)
-        gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
+        reductions = self.reductions
         answer: Any
         try:
-            decision, shared = self._await_grant(request, gives_up=gives_up)
+            self.flush(adopts=adopts, lone=lone)
+            reductions, installed = self.reductions, grads.slots.installed_count()
+            decision, shared = self._await_grant(request, lone=lone)
         except Withdrawn:
             shards, answer = cast(LoneRead, lone).answer()
         else:
@@ -287,9 +285,9 @@ class Engine:
             self._reduction.finish([grads for grads in self.grads if grads.is_syncing])
             self._reduction = None
 
-    def _send_pending(self) -> None:
+    def _send_pending(self, lone: LoneRead | None = None) -> None:
         if any(grads.pending or grads.loose.is_pending for grads in self.grads):
-            self._reduction = self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since))
+            self._reduction = self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since, lone=lone))
             self._reduction.finish(self.grads)
             self._reduction = None
 
@@ -311,12 +309,13 @@ class Engine:
         request: Request,
         at: Progress | None = None,
         channel: Channel | None = None,
-        gives_up: Callable[[], bool] | None = None,
+        lone: LoneRead | None = None,
     ) -> tuple[Decision, _Shared]:
         """Make a request, and then the edits that come before whichever request was chosen."""
         shared, channel = {grads.optimizer_id: grads for grads in self.grads}, channel or self.channel
         logs = {key: grads.log for key, grads in shared.items()}
-        self._request, self._read_ran_ahead = request, False
+        gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
+        self._is_waiting, self._read_ran_ahead = lone is not None or not isinstance(request, Reduce), False
         try:
             decision = self.coordinator.agree(channel, request, logs, at, gives_up)
         except GradientConflict:
@@ -324,7 +323,7 @@ class Engine:
                 to_the_end(grads.discard)
             raise
         finally:
-            self._request = None
+            self._is_waiting = False
         for key in shared.keys() - decision.logs.keys():
             self.detach(shared.pop(key), _DROPPED)
         if is_left_to_the_reader(decision, shared):

@@ -10,6 +10,7 @@ from zerorng._compat.callers import is_clipping
 from zerorng._compat.compiler import never_compile
 from zerorng._compat.tensors import assign_grad
 from zerorng._engine.engine import Engine
+from zerorng._engine.lone_reads import UnsentNorms
 from zerorng._engine.loops import before_gradient
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle
@@ -37,7 +38,7 @@ class GradHooks:
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
         self._stashed: dict[int, tuple[int, torch.Tensor]] = {}  # With its pass, which may have raised since.
         self._last_edited = 0
-        self._norms: Norms | DeviceNorms  # The last answer. `_norms_key` is its request, and what must not change.
+        self._norms: Norms | DeviceNorms | UnsentNorms  # The last answer. Its key has all that must not change.
         self._norms_key: tuple[Read, int, int] | None = None
         self._stale_norms = 0  # A mask.
         self.has_shown_norms = False  # to the program, and not just to stock clipping
@@ -110,7 +111,8 @@ class GradHooks:
     def norm(self, index: int, order: float) -> float | torch.Tensor:
         grads, request = self.grads, Read(self.grads.optimizer_id, norm_order=order, to_edit=is_clipping())
         self.has_shown_norms |= not request.to_edit
-        is_stale = grads.pending or self._stale_norms >> index & 1
+        is_live = self._norms_key is not None and isinstance(self._norms, UnsentNorms)
+        is_stale = (grads.pending and not is_live) or self._stale_norms >> index & 1
         if is_stale or self._norms_key != (request, grads.shards.version, self._engine.norm_reads):
             self._norms_key, self._stale_norms = None, 0  # In case the read raises.
             self._norms = self._engine.read(grads, request, adopts=False)

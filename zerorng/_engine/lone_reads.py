@@ -5,22 +5,26 @@ has started a collective which the reader has yet to start has none left: all th
 the read. Once that holds for some peer, and the rest are waiting, the reader withdraws its request and asks their
 state servers. No shard can change meanwhile, since that takes a decision, and a decision takes the reader.
 
+Gradients that no_sync() has left unsent can't be sent then. The reader adds its own, and gets what DDP would show it.
+
 On an accelerator a collective blocks only the stream, so such a peer may come to the agreement and yet be unable to
 compute. There a read that not every rank makes is always answered by the state servers.
 """
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from zerorng._compat.callers import groups_in_a_collective
+from zerorng._compat.callers import groups_in_a_collective, place_of_a_wait
 from zerorng._compat.distributed import collectives_started
 from zerorng._errors import PeerError
+from zerorng._grads.params import ShardedParam
 from zerorng._grads.queries import Norms, as_mean
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._plan.masks import Flags
 from zerorng._protocol.requests import Decision, Progress, Proposal, Read
 from zerorng.comm._state_server import StateServer
 from zerorng.comm._streams import SideStream
@@ -41,20 +45,25 @@ def is_left_to_the_reader(decision: Decision, shared: dict[str, ShardedGrads]) -
 def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Callable[[], bool]) -> dict[str, Any]:
     """What a rank's state server is to call when a peer reads alone."""
 
-    first_seen: dict[str, tuple[int, float]] = {}
+    first_seen: dict[str, tuple[object, float]] = {}
 
     def is_past_on_gloo(key: str, own: int, readers: int) -> bool:
-        """gloo counts sends and receives too, so the program must be seen in a collective that is not just ending."""
-        if key.split()[0] not in groups_in_a_collective():
+        """gloo counts sends and receives too, so the program must be seen in a collective that is not just ending.
+
+        A wait, which may be for a receive, counts only if it lasts, and no other stage can be the sender.
+        """
+        is_inside = key.split()[0] in groups_in_a_collective()
+        place = place_of_a_wait() if own > readers and grads.comms.topology.layout.pp_size == 1 else None
+        if not is_inside and place is None:
             return False
-        if first_seen.get(key, (None,))[0] != own:
-            first_seen[key] = own, time.monotonic()
-        return own > readers or time.monotonic() > first_seen[key][1] + _BLOCKED_S
+        if first_seen.get(key, (None,))[0] != (own, place):
+            first_seen[key] = (own, place), time.monotonic()
+        return (is_inside and own > readers) or time.monotonic() > first_seen[key][1] + _BLOCKED_S
 
     def whereabouts(version: int, readers: dict[str, int]) -> tuple[str, SideStream]:
         counts = [(key, own, readers[key]) for key, own in collectives_started().items() if key in readers]
         is_past = has_left() or any(is_past_on_gloo(*c) if c[0].endswith("Gloo") else c[1] > c[2] for c in counts)
-        if grads.pending or grads.settled_version != version:
+        if grads.settled_version != version:
             return _BUSY, grads.settled_stream
         return _PAST if is_past or not grads.is_attached else _WAITING if is_waiting() else _BUSY, grads.settled_stream
 
@@ -75,6 +84,8 @@ class LoneRead:
 
     def is_stranded(self) -> bool:
         """Whether the peers will not come. It asks all only once one is past, so W readers don't cost W squared."""
+        if self._grads.pending and self._grads.comms.tensor is not None:  # A split one's norm would need the group.
+            return False
         self._peers.append(self._peers.pop(0))
         question = self._grads.shards.version, collectives_started()
         try:
@@ -84,9 +95,29 @@ class LoneRead:
         except PeerError:  # If a rank has failed, the wait raises that. If its port is closed, it may still come.
             return False
 
-    def answer(self) -> tuple[GradShards, Norms | torch.Tensor | None]:
+    def answer(self) -> "tuple[GradShards, Norms | UnsentNorms | torch.Tensor | None]":
         """This rank's shards as its unagreed edits leave them, and what a decision would have given."""
-        grads, request, comms = self._grads, self._request, self._grads.comms
+        grads, request = self._grads, self._request
+        if not grads.pending:
+            return self._answer_of_shards(request)
+        shards = grads.shards.edited(grads.log, -1 if request.index is None else 1 << request.index)
+        if request.index is None:
+            present = shards.present.copy()
+            present[list(grads.pending)] = True
+            return shards, UnsentNorms(self, present, request.norm_order)
+        return shards, self.values(request.index)
+
+    def values(self, index: int) -> torch.Tensor | None:
+        """One parameter's mean gradient, plus what this rank has not sent."""
+        _, mean = self._answer_of_shards(Read(self._grads.optimizer_id, index))
+        if (unsent := self._grads.pending.get(index)) is None:
+            return cast(torch.Tensor | None, mean)
+        param = self._grads.params[index]
+        own = param.typed(unsent.tensor.to(param.sum_dtype, copy=True).view(-1)).view(param.shape)
+        return own if mean is None else own.add_(cast(torch.Tensor, mean))
+
+    def _answer_of_shards(self, request: Read) -> tuple[GradShards, Norms | torch.Tensor | None]:
+        grads, comms = self._grads, self._grads.comms
         proposal = Proposal(request, Progress(), {grads.optimizer_id: grads.log})
         shards, own = _share(grads, proposal)
         ranks = range(comms.data.size)
@@ -100,6 +131,17 @@ class LoneRead:
     def _ask(self, peer: int, question: str, *arguments: Any) -> Any:
         grads = self._grads
         return self._server.fetch(grads.comms.data, peer, grads.optimizer_id, question, *arguments)
+
+
+class UnsentNorms:
+    """Norms of a gradient that this rank has not sent in full. Each is worked out from the values on demand."""
+
+    def __init__(self, read: LoneRead, present: Flags, order: float) -> None:
+        self._read, self.present, self._order = read, present, order
+
+    def of(self, param: ShardedParam) -> float:
+        values = self._read.values(param.index)
+        return 0.0 if values is None or not values.numel() else float(torch.linalg.vector_norm(values, self._order))
 
 
 def _share(grads: ShardedGrads, proposal: Proposal) -> tuple[GradShards, Any]:
