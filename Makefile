@@ -1,4 +1,4 @@
-# Every target works in a fresh clone: it makes .venv, installs what it needs, and builds the kernels.
+# A target works in a fresh clone: it makes .venv, installs what it needs, and builds the kernels.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 SUITES ?= step
@@ -6,11 +6,13 @@ PROGRAMS ?= 2000
 SCRIPTS ?= 1000
 SIGNALS ?= 50
 TRANSPORTS := shared_memory sockets process_group
+DEVICE ?= cuda
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
 .PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals lint bench clean
+.PHONY: gpu-check gpu-bench oldest sanitize
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
@@ -44,8 +46,22 @@ lint: .venv/has-dev
 bench: .venv/has-deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m benchmarks $(SUITES)
 
+# These two make no .venv: they use the torch that $(PYTHON) has.
+gpu-check gpu-bench: gpu-%:
+	$(PYTHON) -m gpu.$* --device $(DEVICE)
+
+# The quick tests on the oldest Python and libraries that pyproject.toml admits. From PyPI, that torch takes 3 GB.
+oldest: OLDEST_PYTHON ?= python3.10
+oldest:
+	test -d .venv-oldest || $(OLDEST_PYTHON) -m venv --system-site-packages .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --constraint .ci/oldest.txt --editable '.[dev]'
+	.venv-oldest/bin/python -m pytest --numprocesses 2 -m quick
+
+sanitize: .venv/has-dev
+	bash .ci/sanitize $(BIN)/python plain address thread
+
 clean:
-	rm -rf .venv build dist *.egg-info zerorng/*.so
+	rm -rf .venv .venv-oldest build dist *.egg-info zerorng/*.so
 
 # torch goes in first, so that no other package chooses its version.
 .venv/has-torch:

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from examples.gpt.model import GPT, GPTConfig
-
 ADAMW = {"lr": 3e-4, "weight_decay": 0.1}
 MAX_GRAD_NORM = 1.0
 _TINY_WIDTH, _TINY_BLOCKS = 16, 10
@@ -29,6 +27,8 @@ class Workload:
     tiny_tensors: int = 0  # Above 0, the model is that many tiny tensors and not a GPT.
 
     def model(self) -> nn.Module:
+        from examples.gpt.model import GPT, GPTConfig  # It needs einops, which `make gpu-bench` does without.
+
         torch.manual_seed(0)
         if self.tiny_tensors:
             return TinyTensors(self.tiny_tensors)
