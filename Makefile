@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
 .PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals lint bench clean
-.PHONY: gpu-check gpu-bench oldest sanitize
+.PHONY: gpu-check gpu-bench oldest sanitize recipes
 
 demo: .venv/has-examples
 	$(BIN)/torchrun --standalone --nproc-per-node 2 -m examples.gpt --device cpu --steps 1500
@@ -59,6 +59,9 @@ oldest:
 
 sanitize: .venv/has-dev
 	bash .ci/sanitize $(BIN)/python plain address thread
+
+recipes: .venv/has-dev
+	ZERORNG_RECIPES=1 $(BIN)/python -m pytest tests/test_recipes.py
 
 clean:
 	rm -rf .venv .venv-oldest build dist *.egg-info zerorng/*.so

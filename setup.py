@@ -11,6 +11,7 @@ from setuptools.command.build_ext import build_ext
 
 # No fused multiply-add and no fast math: every instruction set must round exactly as the reference kernels do.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
+EXTRA_FLAGS = os.environ.get("ZERORNG_CXXFLAGS", "").split()  # For .ci/sanitize. Unlike CXXFLAGS, they come last.
 # One build serves Python 3.11 and all later ones. The stable ABI of 3.10 has no buffers, so that gets its own.
 IS_STABLE_ABI = sys.version_info >= (3, 11)
 
@@ -30,8 +31,8 @@ native = Extension(
     sources=sorted(glob("kernels/*.cpp")),
     depends=sorted(glob("kernels/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030B0000")] if IS_STABLE_ABI else [],
-    extra_compile_args=[*FLAGS, "-fvisibility=hidden", "-pthread"],
-    extra_link_args=["-pthread"],
+    extra_compile_args=[*FLAGS, "-fvisibility=hidden", "-pthread", *EXTRA_FLAGS],
+    extra_link_args=["-pthread", *EXTRA_FLAGS],
     language="c++",
     py_limited_api=IS_STABLE_ABI,
     optional=True,  # Without a compiler the install succeeds, and the plain-torch reference kernels run.

@@ -31,7 +31,7 @@ def require(condition: object, problem: str) -> None:
 
 def start(job: Job, **options: Any) -> zerorng.Layout:
     """`init` as a user calls it. On a GPU it chooses the device by itself."""
-    return zerorng.init(7, device=None if job.has_gpu else "cpu", timeout=_TIMEOUT_S, draws="same", **options)
+    return zerorng.init(0, device=None if job.has_gpu else "cpu", timeout=_TIMEOUT_S, draws="same", **options)
 
 
 def mlp(device: torch.device | str, hidden: int = 509, dropout: bool = False) -> nn.Sequential:
