@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import zerorng
-from tests.simulated import nccl
+from tests.simulated import device, nccl
 from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated, run_simulated
 from tests.simulated.pair import loss_of
@@ -19,6 +19,7 @@ from tests.twins import gathered, mlp, rank
 from zerorng._compat import distributed
 from zerorng.comm import BoundedCommunicator, _launch_order
 from zerorng.comm._control.registry import world_channel
+from zerorng.optim import _access
 
 
 def build(**options):
@@ -103,6 +104,36 @@ def test_capturing_a_graph_is_refused(call):
         loss.backward() if call == "backward" else optimizer.step()
     optimizer.zero_grad()
     train(model, optimizer)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+@on_simulated(2)
+def test_what_lightnings_teardown_calls_frees_the_device_and_keeps_the_state(name):
+    def live_bytes():
+        torch.accelerator.synchronize()
+        return device.native.memory_bytes()[0]
+
+    def own_state():
+        shards = _access.export_state(optimizer)[1]
+        return [{key: value.cpu() for key, value in (shard.sharded | shard.whole).items()} for shard in shards]
+
+    model = torch.nn.Sequential(torch.nn.Linear(7, 1000), torch.nn.Linear(1000, 100)).bfloat16().to(DEVICE)
+    zerorng.init(7, device=DEVICE)
+    optimizer = getattr(zerorng.optim, name)(model.parameters(), model=model, max_grad_norm=1.0)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.ones(7, dtype=torch.bfloat16, device=DEVICE)).sum().backward()
+        optimizer.step()
+    saved, before = own_state(), live_bytes()
+    _access.leave_device(optimizer, "fit() has ended.")
+    for param in model.parameters():
+        param.data = param.data.clone()  # as `model.cpu()` does on CUDA; here it would make new parameters
+    weight_bytes = sum(param.nbytes for param in model.parameters())
+    assert before > 3 * weight_bytes and live_bytes() < 1.05 * weight_bytes
+    torch.testing.assert_close(own_state(), saved, rtol=0, atol=0)
+    dist.barrier()
+    optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(own_state(), saved, rtol=0, atol=0)
 
 
 def heard():

@@ -60,6 +60,13 @@ class GradShards:
             self._squares = _ops.Squares(len(self.params), self._device, np.arange(len(self.params)))
         self._changed()
 
+    def free(self) -> None:
+        """Drop the sums and their memory."""
+        self.apply(Edit(edits.CLEAR, "", (1 << len(self.params)) - 1))
+        self.table.drop_all(list(range(len(self.params))))
+        self._allocated[:] = False
+        self._squares = _ops.Squares(0, self._device)
+
     def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
         """Where a reduction is to add these parameters' gradients. `received` must follow."""
         new = where(covers & ~self._allocated)

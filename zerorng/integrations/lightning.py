@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from zerorng import rng
+from zerorng._engine.registry import catch_up
 from zerorng._signals import StopOnSignal, check_signals
 from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import TrainedModels
@@ -118,12 +119,17 @@ class Strategy(DDPStrategy):
             super().load_optimizer_state_dict(checkpoint)
         self._states_to_load = checkpoint.get(_RANDOM_STATES)
 
+    def on_train_end(self) -> None:
+        """Wait for a rank whose hooks still read the gradient, since `teardown` drops that."""
+        super().on_train_end()
+        catch_up("the end of fit()")
+
     def teardown(self) -> None:
-        """Hand the model back to plain torch, before Lightning moves it. The optimizers can still be saved."""
+        """Hand the model back to plain torch, and free the device's memory. The optimizers can still be saved."""
         self._states_to_load = None
         self._trained.release(_ENDED)
         for optimizer in self._sharded_optimizers():
-            _access.detach(optimizer, _ENDED)
+            _access.leave_device(optimizer, _ENDED)
         super().teardown()
 
     def _load_random_states(self) -> None:

@@ -55,6 +55,11 @@ def detach(optimizer: Any, reason: str) -> None:
     _runtime(optimizer).detach(reason)
 
 
+def leave_device(optimizer: Any, reason: str) -> None:
+    """As `detach`, and free the accelerator's memory. No rank may read the gradient afterwards."""
+    _runtime(optimizer).leave_device(reason)
+
+
 def add_model(optimizer: Any, model: Any, broadcast_buffers: Any) -> None:
     """Give an optimizer the options `model` and `broadcast_buffers` after it was built. Every rank must call it."""
     _build.add_model(_runtime(optimizer), model, broadcast_buffers)

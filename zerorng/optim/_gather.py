@@ -32,6 +32,11 @@ class ParamGather:
         self._has_dtensors = any(map(is_dtensor, self._tensors))
         self.table.grow(len(self._tensors))
 
+    def free(self) -> None:
+        """Let go of the parameters' memory, which `table` would keep after they have moved."""
+        self.table.drop_all(list(range(len(self._tensors))))
+        self._addresses = [-1] * len(self._tensors)
+
     def moved(self) -> list[int]:
         """The parameters that `table` does not point at, as after `p.data = ...`."""
         tensors = list(map(local_tensor, self._tensors)) if self._has_dtensors else self._tensors

@@ -22,6 +22,7 @@ from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._protocol.requests import Barrier, Quit
 from zerorng.comm._control.channel import Channel, Withdrawn
 from zerorng.comm._state_server import StateServer, is_serving
+from zerorng.comm._transports.process_group import ProcessGroupTransport
 from zerorng.optim import _param_groups
 from zerorng.optim._device_scale import Scales
 from zerorng.optim._gather import ParamGather
@@ -101,6 +102,23 @@ class Runtime:
         """Let go of the parameters without waiting. The state can still be saved."""
         if self._parts is not None:
             self._parts.engine.detach(self._parts.grads, reason)
+
+    def leave_device(self, reason: str) -> None:
+        """As `detach`, and give up the accelerator's memory. The state goes to the host, where it can still be saved.
+
+        It drops the gradient, so no peer may be about to read that.
+        """
+        self.detach(reason)
+        if (parts := self._parts) is None or parts.comms.device.type == "cpu":
+            return
+        if self.lifecycle.status is Status.DETACHED and not parts.comms.data.endpoint.failed:
+            self.state.move_to_host()
+        parts.updater.reset()
+        parts.gather.free()
+        parts.grads.pending.clear()
+        parts.grads.shards.free()
+        if isinstance(transport := parts.comms.transport, ProcessGroupTransport):
+            transport.free()
 
     def finalize(self) -> None:
         """For the garbage collector, so it waits for nothing. The state stays until the peers have let go too."""

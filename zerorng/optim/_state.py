@@ -105,8 +105,19 @@ class ShardedState:
         for param, shard in zip(self.params, shards, strict=True):
             values = shard.whole | shard.sharded if param.holds_state else {}
             if (master := values.pop(MASTER, None)) is not None and param.needs_master:
-                self.masters.put(param.index, master.to(param.device, torch.float32), param.start)
+                self.masters.put(param.index, master.to(self.masters.device, torch.float32), param.start)
             self.set_entry(param, {key: self.format.as_loaded(param, key, value) for key, value in values.items()})
+
+    def move_to_host(self) -> None:
+        """Keep the state in the host's memory, for an optimizer that will not step again."""
+        self.settle()
+        masters = _ops.TensorTable(len(self.params), torch.device("cpu"))
+        for param, master in zip(self.params, self.masters.tensors, strict=True):
+            if master is not None:
+                masters.put(param.index, master.cpu(), param.start)
+        for entry in self.entries.values():
+            entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, torch.Tensor)})
+        self.masters = masters
 
     def clear(self) -> None:
         self.entries.clear()

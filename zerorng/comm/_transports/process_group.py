@@ -97,6 +97,11 @@ class ProcessGroupTransport:
             self._in_flight.append((transfer, partial(sums.add, chunk.pieces_of(self._channel.group_rank))))
         self._finish(keep=_ops.IN_FLIGHT)
 
+    def free(self) -> None:
+        """Drop the buffers that are not in use."""
+        self._spare.clear()
+        self._caches.clear()
+
     def drain(self) -> None:
         self._finish(keep=0)
 
