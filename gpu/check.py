@@ -29,6 +29,7 @@ def _plan(gpus: int) -> _Plan:
         "bits:unbroken": "a deterministic run with dropout repeats",
         "training:follow_torch:AdamW": "AdamW with max_grad_norm matches plain torch",
         "bits:as_on_the_cpu": "the update, the norm and dropout give the CPU's bits",
+        "training:never_wait": "the host does not wait for the GPU in a clipped step",
         "training:refuse_capture": "capturing backward in a CUDA graph is refused",
     }
     four = {

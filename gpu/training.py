@@ -118,6 +118,21 @@ def lose_a_rank(job: Job) -> str:
     raise RuntimeError("Rank 0 trained on alone.")
 
 
+def never_wait(job: Job) -> str | None:
+    model, optimizer, *_ = _twins(job, "AdamW", max_grad_norm=_CLIP)
+    for step in range(5):  # The first steps compile, allocate and learn the order of gradients.
+        loss = loss_of(model, step)
+        if job.has_gpu and step == 4:
+            torch.cuda.set_sync_debug_mode("error")
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if not job.has_gpu:
+        return f"{SKIPPED}there is no GPU"
+    torch.cuda.set_sync_debug_mode("default")
+    return None
+
+
 def refuse_capture(job: Job) -> str | None:
     """The last task of its job, because a capture that has failed may spoil the stream."""
     if not job.has_gpu:

@@ -124,8 +124,8 @@ def count_host_waits():
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_the_host_waits_once_a_step_for_the_norm(size):
-    assert run_ranks(size, count_host_waits, limit_s=200) == [[0, 1, 0]] * size
+def test_the_host_never_waits_in_a_clipped_step(size):
+    assert run_ranks(size, count_host_waits, limit_s=200) == [[0, 0, 0]] * size
 
 
 def scale_with_an_overflow():

@@ -14,15 +14,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"]
-        versions: [usual, oldest]
+        include:
+          - { python: "3.11", command: bash .ci/run }
+          - { python: "3.12", command: bash .ci/run }
+          - { python: "3.10", command: make oldest }
+          - { python: "3.13", command: make quick TORCH=torch }  # The newest torch, since nothing pins it.
+          - { python: "3.12", command: make sanitize }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
-      - if: matrix.versions == 'usual'
-        run: bash .ci/run
-      - if: matrix.versions == 'oldest'
-        run: PIP_CONSTRAINT="$PWD/.ci/oldest.txt" make test TORCH=torch
+      - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user clang libclang-rt-dev
+      - run: ${{ matrix.command }}
