@@ -56,7 +56,7 @@ def main() -> int:
     print("\n1 rank", flush=True)
     first = _race(machine, 1, alone, limit_s=120)
     if len(first) == len(alone):
-        print(f"  {_against_the_goal(first)}", flush=True)
+        print(f"  {_against_the_goal(first)}{' At toy size that means nothing.' * (not machine.gpus)}", flush=True)
     ranks = max(len(machine.gpus), 2)
     sharing = " sharing one GPU over loopback: the memory is real, but the times are no cluster's"
     print(f"\n{ranks} ranks{sharing * (len(machine.gpus) == 1)}", flush=True)
