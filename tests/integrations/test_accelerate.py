@@ -384,3 +384,16 @@ def test_one_process_trains_as_without_zerorng(results):
 
 def test_a_checkpoint_of_two_ranks_resumes_on_one_with_or_without_zerorng(results):
     support.assert_same_run(*results["alone"]["crossed"])
+
+
+def test_each_run_of_one_accelerator_follows_its_own_seed():
+    accelerator, outputs = fresh(), []
+    for seed in (1, 2, 1):
+        set_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Dropout(0.5))
+        model, optimizer = accelerator.prepare(model, sgd(model))
+        for _ in range(2):
+            accelerator.backward((output := model(torch.ones(4))).sum())
+            optimizer.step(), optimizer.zero_grad()
+        outputs.append((output.ne(0).tolist(), np.random.rand()))
+    assert outputs[0] == outputs[2] and all(map(operator.ne, *outputs[:2]))

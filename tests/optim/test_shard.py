@@ -102,3 +102,12 @@ def test_a_refused_optimizer_stays_usable(kind, arguments, options, message):
     train(plain, kind(plain.parameters(), 0.01, **arguments))
     train(model, optimizer)
     assert type(optimizer) is kind and torch.equal(model.weight, plain.weight)
+
+
+def test_a_stock_optimizer_on_sharded_parameters_names_the_cure():
+    model = torch.nn.Linear(3, 3)
+    sharded = zerorng.optim.SGD(model.parameters())
+    model(torch.ones(3)).sum().backward()
+    with pytest.raises(RuntimeError, match=r"shard that one too.*close\(\)"):
+        torch.optim.SGD(model.parameters()).step()
+    sharded.close()

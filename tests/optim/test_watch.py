@@ -111,6 +111,12 @@ def frozen_weights(options):
     train(model, *(zerorng.optim.SGD(layer.parameters(), **options) for layer in model[1:]), steps=5)
 
 
+def one_new_row(options):
+    model = nn.Sequential(square(0), nn.Linear(7, 20_000).requires_grad_(False))
+    model[1].weight.data[1, 0] += rank()  # No sample has this element.
+    train(model, zerorng.optim.SGD(model[0].parameters(), **options))
+
+
 def constant_buffer(options):
     model = nn.Sequential(square(0), nn.BatchNorm1d(7).eval())
     model[1].running_var.fill_(1 + rank())
@@ -191,6 +197,7 @@ def heard(script, *args):
     ("script", "words"),
     [
         (frozen_weights, "frozen parameters that no zerorng optimizer holds: Sequential.0.weight."),
+        (one_new_row, "frozen parameters that no zerorng optimizer holds: Sequential.1.weight."),
         (constant_buffer, "buffers that training does not change: Sequential.1.running_var."),
         (running_centre, "buffers that training changes: Sequential.centre."),
         (plain_optimizer, "trainable parameters that no zerorng optimizer holds: Sequential.0.weight, "),
@@ -235,7 +242,9 @@ def copied_early(then):
         teacher.load_state_dict(model.state_dict())
     if then == "meant":
         zerorng.shard(optimizer, model=[])
-    train(model, optimizer)
+    for _ in range(3):
+        train(model, optimizer, steps=1)
+        teacher[0].weight.data.lerp_(model[0].weight.data, 0.1)
 
 
 def test_a_copy_from_before_the_weights_were_shared_is_told_of(play):

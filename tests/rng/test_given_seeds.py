@@ -10,6 +10,7 @@ import torch
 import zerorng
 from tests.rng.support import heard
 from zerorng import rng
+from zerorng._compat import cpu_generator
 
 
 def build(name="AdamW", **options):
@@ -39,13 +40,55 @@ def test_a_seed_from_before_init_is_the_runs(set_seed, seed):
     assert rng.identity().seed != seed
 
 
-@pytest.mark.parametrize("draws", [None, "same"])
+def seed_numpy_and_draw(seed):
+    np.random.seed(seed)
+    np.random.permutation(1000)
+
+
+def seed_python_and_draw(seed):
+    random.seed(seed)
+    random.random()
+
+
+def test_numpys_seed_from_before_init_is_the_runs_if_torch_has_none(monkeypatch):
+    monkeypatch.setattr(cpu_generator, "_SEED_AT_IMPORT", torch.manual_seed(2**60 + 1).initial_seed())
+    np.random.seed(7)
+    zerorng.init()
+    assert rng.identity().seed == 7
+
+
+@pytest.mark.parametrize("own_seed", [None, 5])
+def test_pythons_and_numpys_draws_go_on_past_the_optimizer_if_they_are_the_same(own_seed):
+    def draws(between):
+        zerorng.init(seed=1, draws="same")
+        if own_seed:
+            random.seed(own_seed), np.random.seed(own_seed)
+        first = random.random(), np.random.rand()
+        between()
+        return first, (random.random(), np.random.rand())
+
+    with heard() as notices:
+        assert draws(lambda: train(*build())) == draws(lambda: None)
+    assert notices == []
+
+
+def test_many_draws_before_the_optimizer_are_not_taken_for_a_seed():
+    zerorng.init(seed=1)
+    np.random.rand(3_000_000)
+    with heard() as notices:
+        build()
+    assert notices == []
+
+
 @pytest.mark.parametrize(
-    ("set_seed", "call"),
+    ("set_seed", "call", "draws"),
     [
-        (torch.manual_seed, "torch.manual_seed(5)"),
-        (random.seed, "random.seed()"),
-        (np.random.seed, "np.random.seed(5)"),
+        (torch.manual_seed, "torch.manual_seed(5)", None),
+        (torch.manual_seed, "torch.manual_seed(5)", "same"),
+        (random.seed, "random.seed()", None),
+        (np.random.seed, "np.random.seed(5)", None),
+        (seed_python_and_draw, "random.seed()", None),
+        (seed_numpy_and_draw, "np.random.seed()", None),
     ],
 )
 def test_a_seed_between_init_and_the_optimizer_is_told_of_unless_it_is_the_runs(set_seed, call, draws):
@@ -101,6 +144,14 @@ def test_going_back_to_a_trained_state_still_repeats(name):
     expected = train(model, optimizer)
     optimizer.load_state_dict(saved)
     assert train(model, optimizer) == expected
+    with pytest.warns(RuntimeWarning, match="has been loaded before"):
+        optimizer.load_state_dict(saved)
+    for seed in (1, 2):  # The two cures.
+        with heard() as notices:
+            zerorng.init(seed=seed, keep_seed=True)
+            optimizer.load_state_dict(saved)
+            assert (train(model, optimizer) == expected) is (seed == 1)
+        assert notices == []
 
 
 @pytest.fixture

@@ -112,6 +112,7 @@ CASES = {
     "a permutation, declared different": ("different", None, lambda s: plain(s, permute)),
     "Python's shuffle": (None, "Python's global", lambda s: plain(s, lambda: shuffle(random), before=jitter)),
     "NumPy's shuffle": (None, "NumPy's global", lambda s: plain(s, lambda: shuffle(np.random), before=jitter)),
+    "NumPy's, for a later fold": (None, "NumPy's global", lambda s: (plain(s), shuffle(np.random), plain(s))),
     "a shuffle after a seed": (None, None, lambda s: plain(s, lambda: random.seed(0), lambda: shuffle(random))),
     "a shuffle, declared same": ("same", None, lambda s: plain(s, lambda: shuffle(np.random))),
     "augmentation that is a batch ahead": (None, None, lambda s: plain(s, jitter, before=jitter)),

@@ -62,6 +62,17 @@ def test_a_read_is_answered_while_the_others_wait_for_an_asynchronous_collective
     twins.step()
 
 
+@on_ranks(2)
+def test_a_read_is_answered_while_the_others_wait_to_receive_or_make_a_group():
+    twins = Twins(options={"timeout": 20})
+    twins.backward()
+    for wait in (lambda: (dist.recv if rank() else dist.send)(torch.ones(1), 1 - rank()), dist.new_group):
+        if rank() == 0:
+            torch.testing.assert_close(twins.model[0].bias.grad.norm(), twins.plain_model[0].bias.grad.norm())
+        wait()
+    twins.step()
+
+
 @on_ranks(3)
 def test_a_lone_read_under_no_sync_shows_what_ddp_does():
     twins = Twins(options={"timeout": 20})

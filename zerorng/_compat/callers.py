@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+_C10D = "torch.distributed.distributed_c10d"
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 
 
@@ -37,25 +38,31 @@ def is_splitting() -> bool:
     return any(frame.f_code.co_name == "random_split" for frame in _frames_in("torch.utils.data.dataset", 10))
 
 
+def is_stock_step() -> bool:
+    """Whether the `step` of a torch optimizer is calling us."""
+    return any(frame.f_code.co_name == "wrapper" for frame in _frames_in("torch.optim.optimizer", 30))
+
+
 def groups_in_a_collective() -> set[str]:
     """The names of the process groups on which some thread is inside one of `torch.distributed`'s collectives."""
     names = set()
     for frame in sys._current_frames().values():
-        is_torchs = frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+        is_torchs = frame.f_globals.get("__name__") == _C10D
         if is_torchs and frame.f_code.co_name.startswith(_COLLECTIVES):
             group = frame.f_locals.get("group") or torch.distributed.group.WORLD
             names.add(getattr(group, "group_name", ""))
     return names
 
 
-def place_of_a_wait() -> tuple[int, int] | None:
-    """Where the main thread is, if that may be the `wait()` of an asynchronous collective, which has no frame."""
+def place_of_a_wait(*, has_started_more: bool) -> tuple[int, int] | None:
+    """Where the main thread is, if in `torch.distributed`, or at a `wait()` after it `has_started_more` collectives."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("torch._ops", "torch._library")):
         frame = frame.f_back
-    if frame is None or {"wait", "wait_tensor"}.isdisjoint(frame.f_code.co_names):
+    if frame is None:
         return None
-    return id(frame), frame.f_lasti
+    is_at_a_wait = has_started_more and not {"wait", "wait_tensor"}.isdisjoint(frame.f_code.co_names)
+    return (id(frame), frame.f_lasti) if is_at_a_wait or frame.f_globals.get("__name__") == _C10D else None
 
 
 def program_line() -> str:

@@ -50,10 +50,10 @@ def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Cal
     def is_past_on_gloo(key: str, own: int, readers: int) -> bool:
         """gloo counts sends and receives too, so the program must be seen in a collective that is not just ending.
 
-        A wait, which may be for a receive, counts only if it lasts, and no other stage can be the sender.
+        Any other wait, which may be for a receive, counts only if it lasts and there is no pipeline.
         """
         is_inside = key.split()[0] in groups_in_a_collective()
-        place = place_of_a_wait() if own > readers and grads.comms.topology.layout.pp_size == 1 else None
+        place = place_of_a_wait(has_started_more=own > readers) if grads.comms.topology.layout.pp_size == 1 else None
         if not is_inside and place is None:
             return False
         if first_seen.get(key, (None,))[0] != (own, place):

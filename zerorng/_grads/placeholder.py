@@ -13,7 +13,7 @@ import torch
 
 from zerorng._compat import operators
 from zerorng._compat.autograd import backward_id, is_accumulating
-from zerorng._compat.callers import is_in_clipping_tool
+from zerorng._compat.callers import is_in_clipping_tool, is_stock_step
 from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.tensors import no_torch_function, storageless
 from zerorng._protocol import edits
@@ -95,10 +95,16 @@ def _refusal(operation: str) -> RuntimeError:
             f"Something used p.grad during backward ({operation}), most likely DistributedDataParallel. zerorng takes "
             "its place: use the bare model. To see a gradient in a hook, use p.register_hook()."
         )
+    hint = (
+        " If a stock optimizer is to train this parameter from here on, shard that one too with zerorng.shard(), "
+        "or close() the zerorng optimizer first."
+    )
     return RuntimeError(
         f"p.grad is spread over the ranks by zerorng, and does not support {operation}. It supports norms, clipping, "
         "zeroing, and multiplying in place by a number. For anything else take optimizer.full_grad(p), and assign "
         "the result to p.grad if it should count; optimizer.grad_norms() has every parameter's norm."
+        + hint
+        * is_stock_step()
     )
 
 

@@ -96,6 +96,7 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         """Shard this very optimizer, so that its schedulers go on working. Every rank must call it."""
+        self._is_seeded &= not self._optimizers  # The script may have set a new seed for a new run.
         self._seed_once()
         self._trained.shard(_unwrap(optimizer))
         start_training()

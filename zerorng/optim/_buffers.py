@@ -8,7 +8,7 @@ from zerorng._compat.tensors import local_tensor
 from zerorng._grads.comms import Comms
 from zerorng._messages import warn
 from zerorng.comm._bounded import Collectives
-from zerorng.optim._drift import sampled_checksum
+from zerorng.optim._drift import quick_checksum
 from zerorng.optim._model import Named
 from zerorng.optim._tensor_parallel import digest
 
@@ -38,7 +38,7 @@ def tell_of_lagging_buffers(buffers: Named, comms: Comms) -> None:
 
     A copy between passes could overwrite a buffer that a graph has saved, and so give a wrong gradient.
     """
-    sums = {name: sampled_checksum(buffer) for name, buffer in buffers.items() if not is_statistic(name)}
+    sums = {name: quick_checksum(buffer) for name, buffer in buffers.items() if not is_statistic(name)}
     if (name := comms.data.reduce(sums, _first_unequal, _WHAT)) is not None:
         warn(
             f"The buffer {name!r} changes in forward, and this step had several backward passes. zerorng copies the "

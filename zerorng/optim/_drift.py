@@ -17,6 +17,7 @@ from zerorng.comm._control.channel import Channel
 
 _WHAT = "a comparison of weights"
 _SAMPLED_NUMEL = 4096
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 
 
 def require_no_drift(params: Sequence[ShardedParam], channels: Channels) -> None:
@@ -56,15 +57,19 @@ def _find_drift(params: Sequence[ShardedParam], channel: Channel) -> str | None:
     return found
 
 
-def sampled_checksum(tensor: torch.Tensor) -> str | None:
-    """A checksum of evenly spaced elements, whose cost does not grow with the model; None if they can't be read."""
+def quick_checksum(tensor: torch.Tensor) -> str | None:
+    """A checksum for which only a sample of the elements leaves the device; None if they can't be read."""
     if torch.nn.parameter.is_lazy(tensor):
         return None
     local = local_tensor(tensor).detach()
     if type(local) is not torch.Tensor or local.layout is not torch.strided or local.is_meta or local.is_quantized:
         return None
     stride = local.numel() // _SAMPLED_NUMEL | 1  # Odd, so that it meets every column of the usual widths.
-    return _checksum(local.reshape(-1)[::stride]) if local.untyped_storage().nbytes() else None
+    if not local.untyped_storage().nbytes():
+        return None
+    bits = _INTEGERS.get(local.element_size())  # Their sum wraps around, and so is exact in any order.
+    total = 0 if bits is None else int(local.resolve_conj().resolve_neg().view(bits).sum(dtype=bits))
+    return f"{_checksum(local.reshape(-1)[::stride])} {total}"
 
 
 def _checksum(param: torch.Tensor) -> str:

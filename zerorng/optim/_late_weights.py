@@ -4,7 +4,7 @@ from typing import Any
 
 from zerorng._messages import warn
 from zerorng.optim._buffers import copy_tensors
-from zerorng.optim._drift import sampled_checksum
+from zerorng.optim._drift import quick_checksum
 from zerorng.optim._runtime import Parts
 
 _WHAT = "a comparison of the first weights"
@@ -20,7 +20,7 @@ def mend_late_weights(parts: Parts) -> None:
         return
     tensors = {param.name: param.tensor for param in parts.grads.params}
     tensors |= {f"parameter {name!r}": param for name, param in sorted(replica.averaged().items())}
-    sums = {name: sampled_checksum(tensor) for name, tensor in tensors.items()}
+    sums = {name: quick_checksum(tensor) for name, tensor in tensors.items()}
     if (found := comms.data.reduce(sums, _first_difference, _WHAT)) is not None:
         name, shared = found
         copy_tensors([tensors[each] for each in shared], comms, 0)

@@ -4,7 +4,7 @@ from typing import Any
 
 from zerorng._grads.comms import Channels
 from zerorng.comm._control.channel import Channel
-from zerorng.optim._drift import sampled_checksum
+from zerorng.optim._drift import quick_checksum
 from zerorng.optim._param_groups import Group
 
 _WHAT = "matching the parameters"
@@ -51,7 +51,7 @@ def _labels(group: Group, names: dict[int, str], by_value: bool) -> list[str]:
     labels = group.get("param_names") or [names.get(id(param), "") for param in group["params"]]
     if not by_value:
         return list(labels)
-    return [f"{label} {sampled_checksum(param)}" for label, param in zip(labels, group["params"], strict=True)]
+    return [f"{label} {quick_checksum(param)}" for label, param in zip(labels, group["params"], strict=True)]
 
 
 def _compare(rows: list[list[_Labels]]) -> tuple[_Labels | None, str | None]:

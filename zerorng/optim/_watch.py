@@ -12,10 +12,10 @@ from zerorng._compat.tensors import is_dtensor, managed_by_fsdp
 from zerorng._grads.comms import Channels
 from zerorng._messages import warn
 from zerorng.optim._buffers import is_statistic
-from zerorng.optim._drift import sampled_checksum
+from zerorng.optim._drift import quick_checksum
 from zerorng.optim._model import Model
 from zerorng.optim._replica import is_averaged, unheld
-from zerorng.optim._second_step import EarlyCopies, EqualDraws
+from zerorng.optim._set_up import EarlyCopies, EqualDraws
 
 _WHAT = "a comparison of the replicas' models"
 _SURE_STEPS = (1, 2)
@@ -107,7 +107,7 @@ class Watch:
         self._latecomers_left = _LATECOMERS if is_wanted else 0
         self._has_idled = False  # A plain optimizer has stepped with a learning rate of 0, which parts nothing.
         self.has_news = False  # A plain optimizer has begun to train since the comparisons ended.
-        self._buffer_sums = {key: sampled_checksum(buffer) for key, (_, buffer) in self._named_buffers().items()}
+        self._buffer_sums = {key: quick_checksum(buffer) for key, (_, buffer) in self._named_buffers().items()}
         self._equal_draws = EqualDraws(channels.data) if channels.data.size > 1 else None
         known = [param for model in [*found, self._given] for param in model.parameters().values()]
         tensors = list({id(tensor): tensor for tensor in own + known}.values())
@@ -152,7 +152,7 @@ class Watch:
             watched = [each for each in params if each.message == _TRAINED]
         sums: dict[str, list[str]] = {}
         for each in filter(self._is_comparable, watched):
-            if (checksum := each.checksum or sampled_checksum(each.tensor)) is not None:
+            if (checksum := each.checksum or quick_checksum(each.tensor)) is not None:
                 sums.setdefault(each.label, []).append(checksum)
         differing, goes_on, is_read = self._channels.data.reduce([sums, goes_on, has_shown_norms], _compare, _WHAT)
         for message in _MESSAGES:
@@ -190,7 +190,7 @@ class Watch:
         """A norm's statistics are left out if they have run since the build, as training then won't read them."""
         watched = []
         for key, (name, buffer) in self._named_buffers().items():
-            checksum = sampled_checksum(buffer)
+            checksum = quick_checksum(buffer)
             message = _CONSTANT if self._buffer_sums.get(key, "") == checksum else _CHANGING
             watched.append(_Watched(message, name, buffer, checksum))
         return [each for each in watched if each.message == _CONSTANT or not is_statistic(each.name)]

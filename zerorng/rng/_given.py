@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from zerorng._compat import cpu_generator
 from zerorng._messages import warn
 from zerorng.rng import _generators
+from zerorng.rng._lineage import LONG_SEARCH_WORDS, SHORT_SEARCH_WORDS, words_between
 from zerorng.rng._tokens import is_token
 from zerorng.rng._tracker import tracker
 
@@ -27,7 +29,8 @@ class GivenSeeds:
         self._seed, self._is_kept = seed, is_kept
         self._host_at_start = None if tracker.run is None else _generators.get_host_state()
         self._replaced_by: set[int] = set()
-        self._has_told_of_manual_seed = False
+        self._last_state_dict: tuple[int, int] | None = None  # the seed and clock of the last one loaded
+        self._has_told_of_manual_seed = self._has_told_of_replay = False
         self._steps_left = 0
         self._lapsed: int | None = None  # a manual seed that the last re-keying ended
         self._keyed: _generators.TorchState | None = None  # torch's generators just after that
@@ -35,7 +38,7 @@ class GivenSeeds:
     def earlier_seed(self) -> int | None:
         """The seed that the program set before it called `init` with none."""
         if not is_token(initial_seed := torch.initial_seed()):
-            return initial_seed if cpu_generator.is_programs_seed(initial_seed) else None
+            return initial_seed if cpu_generator.is_programs_seed(initial_seed) else _fresh_numpy_seed()
         return self._seed if tracker.run is not None and tracker.run.building else None
 
     def outranks(self, saved_seed: int | None) -> bool:
@@ -57,6 +60,20 @@ class GivenSeeds:
             self._replaced_by.add(saved_seed)
         self._steps_left, self._lapsed = 0, None
 
+    def note_state_dict(self, seed: int, clock: int) -> bool:
+        """Note an optimizer's state that is being loaded, and return whether the last one was the same."""
+        last, self._last_state_dict = self._last_state_dict, (seed, clock)
+        return last == (seed, clock)
+
+    def tell_of_replay(self) -> None:
+        if not self._has_told_of_replay:
+            self._has_told_of_replay = True
+            warn(
+                "This optimizer state has been loaded before, and it holds the position of the random streams, so the "
+                "same shuffles and masks come again. For new ones, as in each fold, call zerorng.init(seed=another, "
+                "keep_seed=True) before loading. To repeat them, call zerorng.init() with the same seed."
+            )
+
     def optimizer_built(self, seed: int | None) -> None:
         """Tell of the seeds that building an optimizer is about to drop."""
         run = tracker.seeded_run()
@@ -74,18 +91,17 @@ class GivenSeeds:
     def _other_seeding(self, run_seed: int) -> str | None:
         if (manual := tracker.manual_seed()) is not None:
             return None if manual == run_seed else f"torch.manual_seed({manual})"
-        if self._host_at_start is None:
+        if self._host_at_start is None or tracker.seeded_run().draws == "same":  # Those go on as they were seeded.
             return None
-        # Python's and NumPy's generators show a seeding only until their next draw.
-        now, then = _generators.get_host_state(), self._host_at_start
-        is_seeded = (now.python[1][0], now.python[1][-1]) == (2**31, 624)
-        if is_seeded and now.python not in (then.python, random.Random(run_seed).getstate()):
-            return "random.seed()"
-        if now.numpy["bit_generator"] == "MT19937":
-            key = now.numpy["state"]["key"]
-            if key[0] != run_seed and key == np.random.RandomState(key[0]).get_state()[1].tolist():  # type: ignore[index]
-                return f"np.random.seed({key[0]})"
-        return None
+        now = _generators.get_host_state()
+        numpy = np.random.RandomState(run_seed % 2**32).get_state(legacy=False)
+        starts = [self._host_at_start, _generators.HostState(random.Random(run_seed).getstate(), numpy)]
+        unexplained = {"random.seed()": 0, f"np.random.seed({'' if (n := _fresh_numpy_seed()) is None else n})": 1}
+        for limit, start in itertools.product((0, SHORT_SEARCH_WORDS, LONG_SEARCH_WORDS), starts):
+            counts = words_between(start, now, limit)
+            if not (unexplained := {call: kind for call, kind in unexplained.items() if counts[kind] is None}):
+                return None
+        return next(iter(unexplained))
 
     def before_rekeying(self) -> None:
         """Tell if a manual seed has lapsed, and draws have followed that the program took to be its own."""
@@ -110,6 +126,15 @@ class GivenSeeds:
             f"follow zerorng's seed={tracker.seeded_run().seed}, whatever it was given. Pass your seed to "
             "zerorng.init(seed=...) in its place, or seed one block `with zerorng.rng.seeded(seed):`."
         )
+
+
+def _fresh_numpy_seed() -> int | None:
+    """What `np.random.seed` was given, which shows only until the next draw."""
+    state = _generators.get_host_state().numpy
+    if state["bit_generator"] != "MT19937":
+        return None
+    key = state["state"]["key"]
+    return key[0] if key == np.random.RandomState(key[0]).get_state()[1].tolist() else None  # type: ignore[index]
 
 
 def _has_drawn(keyed: _generators.TorchState) -> bool:

@@ -111,13 +111,13 @@ class Habits:
 
     def optimizer_built(self) -> None:
         self._stop_watching_stock_optimizers()
-        self.generators_replaced()
+        self._outside_loop = self._at_stock_step = None
         if self._has_undeclared_draws():
             self._watch_permutations()
             self._shuffles.optimizer_built()
 
     def generators_replaced(self) -> None:
-        self._shuffles.generators_replaced()
+        self._shuffles.forget_host()
         self._outside_loop = self._at_stock_step = None
 
     def compare_threads(self, counts: list[int], before: int | None) -> None:

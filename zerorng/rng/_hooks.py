@@ -273,12 +273,15 @@ def load_seed_and_clock(seed: int, clock: int, layout: Layout, *, is_blank: bool
     """
     seed, clock, run = check_seed(seed), check_count("clock", clock), tracker.run
     if run is not None:
+        is_again = given.note_state_dict(seed, clock)
         is_reset = is_blank and run.was_before_a_first_step(seed, clock)
         if is_reset or (run.seed, run.clock) == (seed, clock) or given.outranks(seed):
             _finish_building(run, layout)
             return False
         if (notice := given.conflict(seed, "The optimizer's state")) is not None:
             warn(notice)
+        elif is_again and seed == run.seed:
+            given.tell_of_replay()
     given.note_loaded(seed)
     if run is None:
         _generators.use_device(layout.device)
@@ -301,6 +304,6 @@ def _settle(run: Run, layout: Layout) -> bool:
     guess = run.coords
     run.place(Coordinates.of(layout), is_known=True)
     _generators.use_device(layout.device)
-    if guess.dp != run.coords.dp and not run.building:
+    if guess.dp != run.coords.dp and not run.building and run.draws != "same":
         tracker.key_python_and_numpy(per_replica=True)
     return guess != run.coords

@@ -10,7 +10,7 @@ import torch
 
 from zerorng._compat import cpu_generator
 from zerorng.rng import _generators
-from zerorng.rng._lineage import words_between
+from zerorng.rng._lineage import LONG_SEARCH_WORDS, words_between
 
 _STEPS_COMPARED = 3
 _LEAST_WORDS = 16  # Fewer are a seed or an id.
@@ -21,18 +21,20 @@ class Shuffles:
     """The evidence for shuffles from the host's default generators. Mixup and augmentation draw at every step instead.
 
     torch's permutations are heard of directly. Python's and NumPy's show only in how far the generators have moved.
+    That is measured for three steps, and from then on only if the steps leave them alone.
     """
 
     def __init__(self) -> None:
         self._longest = 0
         self._steps_since_longest: int | None = None  # None once that length has come again
-        self._host_states: list[_generators.HostState] = []
+        self._host_state: _generators.HostState | None = None  # after the last step, while it is watched
+        self._words: list[tuple[int | None, ...]] = []  # what each generator drew in the last steps
 
     def optimizer_built(self) -> None:
-        self._host_states = [_generators.get_host_state()]
+        self._host_state = self._host_state or _generators.get_host_state()
 
-    def generators_replaced(self) -> None:
-        self._host_states = []
+    def forget_host(self) -> None:
+        self._host_state, self._words = None, []
 
     def permuted(self, length: int) -> None:
         if length > self._longest:
@@ -47,20 +49,23 @@ class Shuffles:
             if self._steps_since_longest == _STEPS_COMPARED:
                 self._steps_since_longest = None
                 return f"torch.randperm({self._longest}) drew from torch's default generator"
-        if self._host_states:
-            self._host_states.append(_generators.get_host_state())
-            if len(self._host_states) > _STEPS_COMPARED:
-                states, self._host_states = self._host_states, []
-                return _busier_at_first(states)
+        return None if self._host_state is None else self._host_burst(self._host_state)
+
+    def _host_burst(self, before: _generators.HostState) -> str | None:
+        self._host_state = _generators.get_host_state()
+        self._words = [*self._words, words_between(before, self._host_state, LONG_SEARCH_WORDS)][-_STEPS_COMPARED:]
+        if None in self._words[-1]:  # The program has seeded one.
+            self.forget_host()
+        if len(self._words) < _STEPS_COMPARED:
+            return None
+        by_generator = [[count or 0 for count in counts] for counts in zip(*self._words, strict=True)]
+        if any(all(later) for _, *later in by_generator):
+            self.forget_host()
+        for name, (first, *later) in zip(("Python", "NumPy"), by_generator, strict=True):
+            if first > _LEAST_WORDS + _TIMES_A_STEP * max(later):
+                self.forget_host()
+                return f"Something between steps, such as a shuffle, drew from {name}'s global generator"
         return None
-
-
-def _busier_at_first(states: list[_generators.HostState]) -> str | None:
-    by_step = list(map(words_between, states, states[1:]))
-    for name, (first, *later) in zip(("Python", "NumPy"), zip(*by_step, strict=True), strict=True):
-        if first is not None and None not in later and first > _LEAST_WORDS + _TIMES_A_STEP * max(later):
-            return f"Something before the first step, such as a shuffle, drew from {name}'s global generator"
-    return None
 
 
 @functools.cache  # once for each callback; the kernels last as long as the result

@@ -184,7 +184,7 @@ class Tracker:
 
     def key_python_and_numpy(self, *, per_replica: bool) -> None:
         run = self.seeded_run()
-        replica = run.coords.dp if per_replica and run.draws != "same" else None
+        replica = ("all" if run.draws == "same" else run.coords.dp) if per_replica else None
         run.keep_aside(None)
         key = derive("host", run.seed, run.clock, replica, run.latest.interval.salt)
         run.mark_host(key, is_seeded=False)
@@ -222,7 +222,7 @@ class Tracker:
         run = self.seeded_run()
         was_building = run.building
         run.finish_building()
-        if was_building:
+        if was_building and run.draws != "same":
             self.key_python_and_numpy(per_replica=True)
 
     def restart_generators(self) -> None:
@@ -235,7 +235,8 @@ class Tracker:
             self.rekey(run.latest._replace(coords=run.coords))
         else:
             self.start_interval(carried=outside)
-        self.key_python_and_numpy(per_replica=not run.building)
+        if not run.building:
+            self.key_python_and_numpy(per_replica=True)
 
     def start_interval(self, microbatch: int | None = None, carried: TrackerState | None = None) -> None:
         """Enter the interval of the run's clock. Counts restart, but streams without a clock keep `carried`'s."""

@@ -1,4 +1,4 @@
-"""Two mistakes of a script's set-up that can be told from a harmless one only once two steps have been taken."""
+"""Two mistakes of a script's set-up that can be told from a harmless one only once training has begun."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from zerorng._compat.modules import live_modules, own_parameters
 from zerorng._messages import warn, warn_once
 from zerorng.comm._control.channel import Channel
-from zerorng.optim._drift import sampled_checksum
+from zerorng.optim._drift import quick_checksum
 from zerorng.optim._model import Named
 from zerorng.optim._replica import is_averaged, unheld
 from zerorng.rng import _hooks as rng_hooks
@@ -39,19 +39,19 @@ class EqualDraws:
 class EarlyCopies:
     """The check for a copy of the model, such as a teacher, that was made before the first replica's weights arrived.
 
-    A script that made it below DDP's line had the same one on all replicas. One that has changed since is an average,
-    and one that is neither frozen nor in eval mode is kept to start again from.
+    A script that made it below DDP's line had the same one on all replicas. One that is neither frozen nor in eval
+    mode is kept to start again from, and is let be.
     """
 
     def __init__(self, tensors: list[torch.Tensor], channel: Channel) -> None:
         matrices = [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor) and tensor.dim() > 1]
         sample = matrices[:: len(matrices) // _SAMPLED_MATRICES + 1]
         self._channel, self._own = channel, set(map(id, tensors))
-        self._before = [(tensor.shape, sampled_checksum(tensor)) for tensor in sample]
+        self._before = [(tensor.shape, quick_checksum(tensor)) for tensor in sample]
 
     def step(self, number: int) -> None:
-        """Collective at the second step. The second replica looks, and only if its weights were replaced."""
-        if number != 2:
+        """Collective at the first step. The second replica looks, and only if its weights were replaced."""
+        if number != 1:
             return
         first = self._channel.first([checksum for _, checksum in self._before], _WHAT) or []
         replaced = {checksum: shape for shape, checksum in self._before if checksum not in [None, *first]}
@@ -70,6 +70,6 @@ class EarlyCopies:
             others = [p for p in own_parameters(module) if type(p) is torch.nn.Parameter and id(p) not in self._own]
             others = [param for param in others if not param.requires_grad or not module.training]
             alike: Named = {str(id(param)): param for param in others if param.shape in shapes}
-            if any(not is_averaged(p) and sampled_checksum(p) in checksums for p in unheld(alike).values()):
+            if any(not is_averaged(p) and quick_checksum(p) in checksums for p in unheld(alike).values()):
                 return type(module).__name__
         return None
