@@ -194,7 +194,7 @@ class Engine:
             with self._lock:
                 self.scan()
                 self.finish_failed_pass()
-                self._await_grant(Quit(repr(error)), channel=channel, gives_up=lone and lone.is_stranded)
+                self._await_grant(Quit(repr(error)), channel=channel, lone=lone)
         except Exception:
             channel.endpoint.abort("its program", error)
 
