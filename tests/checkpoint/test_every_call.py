@@ -102,7 +102,8 @@ def damage(chance, run):
 def check(name, operation, run, mount, step):
     """Whatever befalls an operation, the run can resume from where it could before."""
     before, reached = good(run), newest(run)
-    with mount.mounted(), warnings.catch_warnings(action="ignore"):
+    with mount.mounted(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
             result, has_ended = operation(run, step), True
         except (zerorng.CheckpointError, Killed):

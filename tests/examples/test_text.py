@@ -87,7 +87,8 @@ def test_a_guess_of_windows_1252_shows_what_it_has_read(tmp_path):
 @pytest.mark.parametrize("text", [TEXT, FRENCH, RUSSIAN, POLISH, JAPANESE, ENGLISH + "Café\n"])
 def test_damaged_utf_8_never_passes_in_silence(tmp_path, text):
     path = saved(tmp_path, text.encode() + b"\xe9\n")
-    with warnings.catch_warnings(action="error"), pytest.raises((ValueError, UserWarning), match="--encoding"):
+    with warnings.catch_warnings(), pytest.raises((ValueError, UserWarning), match="--encoding"):
+        warnings.simplefilter("error")
         read_text(path)
     with pytest.raises(ValueError, match=f"not valid utf-8: line {len(text.splitlines()) + 1} has the byte 0xe9"):
         read_text(path, "utf-8")

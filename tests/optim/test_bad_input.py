@@ -103,7 +103,7 @@ def test_parameters_that_cant_be_trained(params, message):
 
 def test_a_build_that_is_interrupted_at_its_end_leaves_the_parameters_to_torch():
     weight = torch.ones(3, requires_grad=True)
-    with mock.patch("zerorng.optim._build._start_randomness", side_effect=KeyboardInterrupt):
+    with mock.patch("zerorng.rng._hooks.optimizer_built", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt) as caught:  # Its traceback keeps the half-built optimizer alive.
             zerorng.optim.SGD([weight])
         weight.sum().backward()

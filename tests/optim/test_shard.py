@@ -47,7 +47,8 @@ def test_a_scheduler_does_not_warn_that_step_was_replaced():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     zerorng.shard(optimizer)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         train(model, optimizer, scheduler)
     assert optimizer.param_groups[0]["lr"] == 0.01 / 8
 

@@ -21,7 +21,8 @@ def close_pools():
 def check(setup, operations):
     """Play a fixed program. Returns "matched" or "refused"."""
     oracle = Oracle(setup)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         for operation in operations:
             oracle.play(operation)
     return judge(oracle)
