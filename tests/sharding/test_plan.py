@@ -1,12 +1,17 @@
+import itertools
+import math
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.shapes import llama_3_8b
 from zerorng._ops import BLOCK_NUMEL
 from zerorng._plan.chunks import plan_chunks, sum_dtype
 from zerorng._plan.partition import assign
+from zerorng._plan.relay import plan_rounds
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 numels = st.lists(st.sampled_from([0, 1, 127, 128, 129]) | st.integers(0, 3000), min_size=1, max_size=8)
@@ -66,3 +71,43 @@ def test_a_limit_below_one_element_a_rank_says_what_is_needed():
     (partition,) = assign([(10, 0)], 3, whole_tensors=False)
     with pytest.raises(ValueError, match="max_chunk_bytes=8 is too small: 3 ranks need at least 12 bytes"):
         plan_chunks([(0, partition, torch.float32)], 8)
+
+
+@seeded
+@given(numels, st.integers(2, 5), st.integers(8, 3000), st.data())
+def test_a_relays_rounds_pair_every_slice_with_its_owner_within_the_limit(numels, ranks, per_rank, data):
+    owners, slices = (assign([(numel, 0) for numel in numels], ranks, whole_tensors=each) for each in (True, False))
+    rows = [(index, slices[index], data.draw(dtypes), owners[index].first) for index in range(len(numels))]
+    seen = [np.zeros(numel, dtype=int) for numel in numels]
+    for turn in plan_rounds(rows, per_rank * ranks):
+        for holder, owner in itertools.product(range(ranks), repeat=2):
+            sliced, owned = turn.sliced(holder), turn.owned(owner)
+            assert max(sliced.widths.sum(), owned.widths.sum()) * sum_dtype(turn.dtype).itemsize <= per_rank * ranks
+            sent, received = sliced.pieces[sliced.pieces[:, 3] == owner], owned.pieces[owned.pieces[:, 3] == holder]
+            assert np.delete(sent, 3, 1).tolist() == np.delete(received, 3, 1).tolist()
+            assert sliced.widths[owner] == owned.widths[holder] == sent[:, 2].sum()
+            for index, start, numel, *_ in sent:
+                low, high = slices[index].bounds(holder)
+                assert low <= start < start + numel <= high and rows[index][2:] == (turn.dtype, owner)
+                seen[index][start : start + numel] += 1
+    assert all((counts == 1).all() for counts in seen)
+
+
+@pytest.mark.parametrize(("name", "part"), [("Adafactor", slice(None)), ("Muon", slice(1, -1))])
+def test_the_busiest_of_eight_links_carries_little_more_than_its_share_of_whole_tensors(name, part):
+    """A collective lasts as long as its busiest link takes. Parameters go the same way back."""
+    shapes = [shape for shape in llama_3_8b()[part] if name == "Adafactor" or len(shape) == 2]
+    sizes, ranks, limit = [(math.prod(shape), 0) for shape in reversed(shapes)], 8, 64 * 2**20
+    owners, slices = (assign(sizes, ranks, whole_tensors=each) for each in (True, False))
+    ideal = sum(numel for numel, _ in sizes) * (ranks - 1) / ranks
+
+    def scattered(partitions):
+        chunks = plan_chunks([(index, each, torch.bfloat16) for index, each in enumerate(partitions)], limit)
+        return sum(chunk.widest * (ranks - 1) for chunk in chunks)
+
+    relayed = 0
+    for turn in plan_rounds([(i, slices[i], torch.bfloat16, owners[i].first) for i in range(len(sizes))], limit):
+        ends = [(rank, end(rank).widths) for rank in range(ranks) for end in (turn.sliced, turn.owned)]
+        relayed += max(widths.sum() - widths[rank] for rank, widths in ends)
+    assert scattered(owners) / ideal > 7.5
+    assert (scattered(slices) + relayed) / ideal < 1.14

@@ -65,6 +65,10 @@ class Traffic:
             self._parameter_bytes += own_bytes * (len(chunk.widths) - 1)
             self._count(chunk, chunk.dtype.itemsize)
 
+    def relayed(self, gradient_bytes: int, parameter_bytes: int) -> None:
+        self._gradient_bytes += gradient_bytes
+        self._parameter_bytes += parameter_bytes
+
     def take(self) -> tuple[int, int, int, int]:
         """The bytes of gradients and of parameters, the chunks and the largest one's bytes, since the last call."""
         counts = self._gradient_bytes, self._parameter_bytes, self._chunks, self._largest_bytes

@@ -1,12 +1,12 @@
 """One optimizer's parameters, and this rank's shard of each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._plan.chunks import sum_dtype
-from zerorng._plan.partition import Partition
+from zerorng._plan.partition import Partition, assign
 
 REPLICATED, SPLIT, PARTIAL = PLACEMENTS = ("replicated", "split", "partial")
 TRAINABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -87,6 +87,15 @@ class ShardedParam:
 
 # An optimizer's parameters, by index. Adding a group makes a new table, which is taken up once all ranks accept it.
 ParamTable = tuple[ShardedParam, ...]
+
+
+def evenly_sliced(new: ParamTable, earlier: ParamTable, group_rank: int, ranks: int) -> ParamTable:
+    """These parameters as they would be cut under partition="elements", after the `earlier` ones were."""
+    sizes, loads = [(p.partition.numel, p.category) for p in new], [(p.partition, p.category) for p in earlier]
+    cuts = [(each, *each.bounds(group_rank)) for each in assign(sizes, ranks, whole_tensors=False, earlier=loads)]
+    return tuple(
+        replace(param, partition=cut[0], start=cut[1], stop=cut[2]) for param, cut in zip(new, cuts, strict=True)
+    )
 
 
 def real_numel(param: torch.Tensor) -> int:

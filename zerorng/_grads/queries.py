@@ -104,6 +104,7 @@ def read_norms(shards: GradShards, comms: Comms, order: float, *, to_edit: bool)
 
 def gather_values(shards: GradShards, comms: Comms, param: ShardedParam) -> torch.Tensor:
     """A copy of a parameter's whole mean gradient, on every replica. It must have one. Collective."""
+    param = shards.params[param.index]  # The gradient may be cut elsewhere than the state.
     flat = torch.empty(param.partition.numel, dtype=param.sum_dtype, device=comms.device)
     flat[param.start : param.stop] = shards.table[param.index]
     target = _ops.TensorTable(len(shards.params), comms.device)

@@ -11,11 +11,12 @@ from zerorng._compat.interrupts import to_the_end
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.loose import LooseGrads
-from zerorng._grads.params import PARTIAL, ParamTable
+from zerorng._grads.params import PARTIAL, ParamTable, evenly_sliced
 from zerorng._grads.pending import PendingGrads
 from zerorng._grads.placeholder import Owner
 from zerorng._grads.shards import GradShards
 from zerorng._grads.slots import Changes, GradSlots
+from zerorng._ops import fast_paths
 from zerorng._plan.masks import to_flags, to_mask, where
 from zerorng._plan.order import ReduceOrder
 from zerorng._protocol import edits
@@ -60,8 +61,10 @@ class ShardedGrads:
         self.params += new
         self._hooks += hooks
         self._ids.update(id(param.tensor) for param in new)
-        self.shards.extend(new)
         self.slots.extend(new)
+        if fast_paths.RELAY in self.comms.fast_paths:  # A step takes each tensor's slices to its owner.
+            new = evenly_sliced(new, self.shards.params, self.comms.data.group_rank, self.comms.data.size)
+        self.shards.extend(new)
         self.order.extend([(param.partition, param.real_dtype, param.tensor.requires_grad) for param in new])
         self.settle()
 

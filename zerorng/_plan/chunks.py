@@ -95,11 +95,13 @@ def segment_numel(chunk_bytes: int, ranks: int, dtype: torch.dtype) -> int:
     return chunk_bytes // needed
 
 
-def plan_chunks(params: Iterable[tuple[int, Partition, torch.dtype]], chunk_bytes: int) -> list[Chunk]:
+def plan_chunks(
+    params: Iterable[tuple[int, Partition, torch.dtype]], chunk_bytes: int, *, fills: bool = False
+) -> list[Chunk]:
     """Cut `(index, partition, dtype)`, in the order given, into chunks of one dtype each.
 
     W times a chunk's widest segment, as FP32 or FP64, fits in `chunk_bytes`. Chunks come in the order in which their
-    last parameter does. None is empty.
+    last parameter does. None is empty. A large parameter ends its last chunk, unless the plan `fills` every one.
     """
     done: list[tuple[int, Chunk]] = []
     filling: dict[torch.dtype, _OpenChunk] = {}
@@ -107,7 +109,7 @@ def plan_chunks(params: Iterable[tuple[int, Partition, torch.dtype]], chunk_byte
         if dtype not in filling:
             capacity = segment_numel(chunk_bytes, partition.ranks, sum_dtype(dtype))
             filling[dtype] = _OpenChunk(dtype, partition.ranks, capacity, done)
-        filling[dtype].add(turn, index, partition)
+        filling[dtype].add(turn, index, partition, fills)
     for last in filling.values():
         last.close()
     return [chunk for _, chunk in sorted(done, key=lambda pair: pair[0]) if chunk.numel]
@@ -123,7 +125,7 @@ class _OpenChunk:
         self._entries: list[ChunkEntry] = []
         self._turn = 0
 
-    def add(self, turn: int, index: int, partition: Partition) -> None:
+    def add(self, turn: int, index: int, partition: Partition, fills: bool) -> None:
         lengths = partition.lengths()
         longest, low = int(lengths.max()), 0
         while True:
@@ -137,7 +139,7 @@ class _OpenChunk:
             if low == longest:
                 break
             self.close()
-        if longest >= self._capacity:
+        if longest >= self._capacity and not fills:
             self.close()  # Or a large gradient would stay in memory until the next one has come.
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ from zerorng.comm._limits import default_chunk_bytes, parse_timeout
 from zerorng.comm._state_server import state_server
 from zerorng.comm._streams import side_stream
 from zerorng.comm._transports.choice import choose_transport
+from zerorng.comm._transports.process_group import ProcessGroupTransport
 from zerorng.optim import _replica, _topology
 from zerorng.optim._admission import Admission
 from zerorng.optim._classes import state_format_of
@@ -83,7 +84,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         ctrl_c.listen()
     inform(f"Transport: {transport.name}, because {reason}.")
     movers = transport, side_stream(device), Traffic(data.group_rank)
-    fast = _fast_paths(device)
+    fast = _fast_paths(device, transport.name, torch_updater.format.whole_tensors)
     comms = Comms(channels.topology, data, channels.tensor, channels.model, device, chunk_bytes, *movers, fast)
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
@@ -146,9 +147,12 @@ def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:
         parts.replica.add(model)
 
 
-def _fast_paths(device: torch.device) -> frozenset[str]:
+def _fast_paths(device: torch.device, transport: str, whole_tensors: bool) -> frozenset[str]:
     """Those that are turned on, and that this optimizer has a use for."""
-    return fast_paths.enabled() - ({fast_paths.DEVICE_NORM} if device.type == "cpu" else set())
+    is_accelerator, has_group = device.type != "cpu", transport == ProcessGroupTransport.name
+    uses = {fast_paths.DEVICE_NORM: is_accelerator, fast_paths.RELAY: has_group and whole_tensors}
+    uses[fast_paths.RUN_AHEAD] = has_group and is_accelerator
+    return frozenset(name for name in fast_paths.enabled() if uses.get(name))
 
 
 def _tensors_of(groups: list[Group]) -> list[torch.Tensor]:

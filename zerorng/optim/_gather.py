@@ -6,15 +6,18 @@ from zerorng import _ops
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import ParamTable, as_real
+from zerorng._grads.shards import GradShards
+from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
 from zerorng.comm._transports.base import Handle
+from zerorng.optim._relay import Relay
 
 
 class ParamGather:
     """The all-gather of one optimizer's parameters, and `table`, their memory as the kernels see it.
 
-    A step calls `open`, updates through `table`, and calls `start`. Nothing may read the parameters from then until
-    the handle has been waited for.
+    A step calls `open` and `gradients`, updates through `table`, and calls `start`. Nothing may read the parameters
+    from then until the handle has been waited for.
     """
 
     def __init__(self, comms: Comms) -> None:
@@ -22,11 +25,14 @@ class ParamGather:
         self.table = _ops.TensorTable(0, comms.device)
         self._tensors: list[torch.Tensor] = []
         self._addresses: list[int] = []
+        self._params: ParamTable = ()
+        self._relay = Relay(comms) if fast_paths.RELAY in comms.fast_paths else None
         self._has_dtensors = False
         self._open: list[int] = []
         self._staged: list[int] = []  # Parameters that are not contiguous, for which `table` holds a copy.
 
     def extend(self, new: ParamTable) -> None:
+        self._params += new
         self._tensors += [param.tensor for param in new]
         self._addresses += [-1] * len(new)
         self._has_dtensors = any(map(is_dtensor, self._tensors))
@@ -56,8 +62,15 @@ class ParamGather:
             if not local.is_contiguous():
                 self._staged.append(index)
 
+    def gradients(self, shards: GradShards) -> _ops.TensorTable:
+        """The sums of the elements that this rank updates. Collective if they are not its `shards`."""
+        return shards.table if self._relay is None else self._relay.collect(self._params, shards)
+
     def start(self, chunks: list[Chunk], update: _ops.Update | None) -> Handle:
         """Start to apply `update` to this rank's part of the open parameters' chunks, and to gather them."""
+        if self._relay is not None:
+            self._relay.distribute(self._params, self.table, update)
+            update = None
         arriving = self._comms.transport.all_gather(chunks, self.table, update)
         self._comms.traffic.gathered(chunks)
 

@@ -92,7 +92,10 @@ def _plan_update(runtime: Runtime, parts: Parts, scale: StepScale) -> Callable[[
     present = where(grads.shards.present)
     gather.open(present)
     own = [param for param in map(grads.params.__getitem__, present) if param.holds_state]
-    operands = Operands(own, runtime.param_groups, gather.table, grads.shards.table, runtime.state, scale)
+    sums = gather.gradients(grads.shards)
+    operands = Operands(
+        own, runtime.param_groups, gather.table, sums, runtime.state, scale, sums is not grads.shards.table
+    )
     chunks, update = grads.order.chunks_for(grads.shards.present), parts.updater.prepare(operands)
 
     def update_and_gather() -> None:

@@ -19,6 +19,7 @@ class Operands(NamedTuple):
     grads: _ops.TensorTable  # this rank's shards, undivided
     state: ShardedState
     scale: StepScale
+    grads_are_copies: bool = False  # Then an updater may write to them.
 
 
 class Updater(Protocol):

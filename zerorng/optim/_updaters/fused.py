@@ -65,7 +65,7 @@ class FusedUpdater:
         self._fallback.reset()
 
     def prepare(self, operands: Operands) -> _ops.Update | None:
-        params, groups, weights, grads, state, scale = operands
+        params, groups, weights, grads, state, scale, _ = operands
         if len(self._steps) != len(state.params):
             self.reset(len(state.params))
         rule, bound, self._counted = self._rule, self._binding, None

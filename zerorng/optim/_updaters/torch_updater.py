@@ -55,12 +55,13 @@ class TorchUpdater:
 
     def prepare(self, operands: Operands) -> None:
         """Point the stand-ins at the shards. `commit` makes the whole update."""
-        params, groups, weights, grads, state, scale = operands
+        params, groups, weights, grads, state, scale, grads_are_copies = operands
         if not params:
             return
         _, divisor, clip, _ = scale.resolve()
         for group, inner_group in zip(groups, self._optimizer.param_groups, strict=True):
             inner_group.update(_values(group))
+        divide = torch.Tensor.div_ if grads_are_copies else torch.Tensor.div
         state.make_masters(params, weights)
         self._lent = params
         for param in params:
@@ -70,7 +71,7 @@ class TorchUpdater:
                 unchanged = master.to(values.dtype).view(torch.int16) == values.view(torch.int16)
                 values = torch.where(unchanged, master, values.float(), out=master)
             stand_in.data = param.typed(values).view(stand_in.shape)
-            stand_in.grad = param.typed(grads[param.index].div(divisor).mul_(clip)).view(stand_in.shape)
+            stand_in.grad = param.typed(divide(grads[param.index], divisor).mul_(clip)).view(stand_in.shape)
             own = self._optimizer.state[stand_in] = state.entries.setdefault(param.tensor, {})
             if groups[param.group_index].get("fused") and isinstance(own.get("step"), torch.Tensor):
                 own["step"] = own["step"].to(param.device)
