@@ -1,8 +1,10 @@
 """What a step costs on an accelerator, pinned at today's counts. Lower a count when the code gets better."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
+import torch
 from torch import nn
 
 import zerorng
@@ -11,6 +13,8 @@ from tests.simulated.launch import on_simulated
 from tests.simulated.pair import inputs_for
 from tests.simulated.watch import counting
 from tests.twins import world
+from zerorng._ops import fast_paths
+from zerorng.comm._transports import process_group
 
 WIDTH, LAYERS = 64, 10  # 20 parameters
 
@@ -105,3 +109,40 @@ def test_a_rank_holds_the_weights_and_its_share_of_the_rest():
     assert counts["backward"].peak_bytes - counts["step"].live_bytes < weight_bytes / 2, "gradients must be freed early"
     assert counts["backward"].collectives.total() > 10
     assert_host_waits(counts, backward=0, step=0)
+
+
+def stall_behind_a_large_gradient(paths, passes):
+    """How many of the head's 32 chunks each later layer's backward waits for, and how many heads' bytes are held."""
+    zerorng.init(7, device=DEVICE)
+    layers = [nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(24)]
+    model = nn.Sequential(*layers, nn.Linear(WIDTH, 16 * WIDTH, bias=False)).to(DEVICE)
+    head_bytes, works, events = model[-1].weight.nbytes, [], []
+    with fast_paths.only(*paths):
+        optimizer = zerorng.optim.SGD(model.parameters(), max_chunk_bytes=head_bytes // 32)
+    for layer in layers:
+        layer.weight.register_hook(lambda _: events.append(torch.accelerator.current_stream().record_event()))
+
+    def spy(*args, start=process_group.reduce_scatter_single):
+        works.append(start(*args))
+        return works[-1]
+
+    with mock.patch.object(process_group, "reduce_scatter_single", spy):
+        for _ in range(passes):
+            torch.accelerator.synchronize(), works.clear(), events.clear()
+            with counting() as counts:
+                loss_of(model).backward()
+    awaited = []
+    for event in events:
+        event.synchronize()  # Now the host knows of just those collectives that had to come before it.
+        awaited.append(sum(work.is_completed() for work in works[:32]))
+    optimizer.close()
+    return awaited, (counts.peak_bytes - counts.live_bytes) / head_bytes
+
+
+@on_simulated(2)
+def test_backward_goes_on_past_a_very_large_gradient_until_as_much_again_is_waiting():
+    assert stall_behind_a_large_gradient([], passes=2)[0][0] == 28
+    for passes in (1, 2):  # A second pass's gradients may be their makers' still, and are copied.
+        awaited, held = stall_behind_a_large_gradient(fast_paths.NAMES, passes)
+        assert awaited[:17] == [0] * 17 and min(awaited[17:]) >= 28  # 16 layers are as large as the head.
+        assert held < 2.25

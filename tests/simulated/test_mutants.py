@@ -3,6 +3,7 @@
 This is the only file here that knows zerorng's insides. No wait is redundant: each has a scenario that needs it.
 """
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +14,10 @@ from tests.simulated import test_optimizer as scenarios
 from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated, run_simulated
 from tests.simulated.watch import take_races
-from zerorng.comm._streams import SideStream, side_stream
+from zerorng._grads.pending import PendingGrad
+from zerorng._ops import fast_paths
+from zerorng.comm import _streams
+from zerorng.comm._streams import Loan, SideStream, side_stream
 
 
 def skipping(owner, name, when=lambda *_: True):
@@ -42,28 +46,45 @@ def is_on_the_device(work, *_):
     return int(work._get_op_type()) == int(torch._C._distributed_c10d.OpType.UNKNOWN)
 
 
-def leave_at_once(stream, *exception):
-    stream._stream.__exit__(*exception)
-    stream._entered.release()
+def borrow_from_nobody(stream, tensor, borrow=SideStream.borrow):
+    return Loan(borrow(stream, tensor).tensor, mock.Mock())
+
+
+def with_no_fast_path(scenario):
+    def body():
+        with fast_paths.only():
+            scenario.body()
+
+    return SimpleNamespace(body=body)
 
 
 MUTANTS = {
     "the side stream does not wait at the start of a pass": (
-        lambda: skipping(
-            SideStream, "wait_for_current", lambda stream, tensor=None: is_for_gradients(stream) and tensor is None
-        ),
+        lambda: skipping(SideStream, "wait_for_current", is_for_gradients),
         scenarios.test_a_rank_with_no_work,
     ),
     "the side stream does not wait for a gradient": (
-        lambda: skipping(SideStream, "wait_for_current", lambda stream, tensor=None: tensor is not None),
+        lambda: within("borrow", lambda: mock.patch.object(_streams, "cast", lambda *_: mock.Mock())),
         scenarios.test_no_sync,
     ),
     "a gradient's stream does not wait until it has been read": (
-        lambda: mock.patch.object(SideStream, "__exit__", leave_at_once),
-        scenarios.test_a_gradient_that_autograd_writes_to_again,
+        lambda: skipping(SideStream, "give_back"),
+        with_no_fast_path(scenarios.test_a_gradient_that_autograd_writes_to_again),
+    ),
+    "a gradient is not kept until it has been read": (
+        lambda: skipping(SideStream, "keep"),
+        scenarios.test_gradients_of_many_chunks,
+    ),
+    "a kept gradient's stream does not wait before it is freed": (
+        lambda: mock.patch.object(SideStream, "borrow", borrow_from_nobody),
+        scenarios.test_gradients_of_many_chunks,
+    ),
+    "a gradient that its maker may write to is not copied": (
+        lambda: mock.patch.object(PendingGrad, "is_shared", False),
+        scenarios.test_a_gradient_whose_maker_writes_to_it_again,
     ),
     "a gradient from another stream is not recorded": (
-        lambda: within("wait_for_current", lambda: skipping(torch.Tensor, "record_stream")),
+        lambda: within("borrow", lambda: skipping(torch.Tensor, "record_stream")),
         scenarios.test_a_gradient_that_another_stream_allocated,
     ),
     "the current stream does not wait at the end of a pass": (
@@ -71,7 +92,7 @@ MUTANTS = {
         scenarios.test_a_rank_with_no_work,
     ),
     "state is served without waiting for the step": (
-        lambda: skipping(SideStream, "wait_for_current", lambda stream, tensor=None: not is_for_gradients(stream)),
+        lambda: skipping(SideStream, "wait_for_current", lambda stream: not is_for_gradients(stream)),
         scenarios.test_state_dict_on_one_rank_alone,
     ),
     "a chunk's buffer is not recorded": (
@@ -101,11 +122,12 @@ def test_a_mutant_is_caught(name):
 def test_only_a_stream_that_lent_a_tensor_is_held_up():
     side, lender, bystander = SideStream(torch.device(DEVICE, 0)), torch.Stream(DEVICE), torch.Stream(DEVICE)
     with lender:
-        side.wait_for_current(gradient := torch.ones(8, device=DEVICE))
+        loan = side.borrow(gradient := torch.ones(8, device=DEVICE))
     with bystander:
         side.wait_for_current()
     with side:
         total = gradient.sum()
+    side.give_back([loan])
     for stream, is_held_up in ((lender, True), (bystander, False)):
         with stream:
             total.clone()

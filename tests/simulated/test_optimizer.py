@@ -46,6 +46,14 @@ def test_even_chunks_go_by_reduce_scatter_and_all_gather():
     pair.check()
 
 
+@on_simulated(2)
+def test_gradients_of_many_chunks():
+    torch.manual_seed(0)
+    pair = Pair(model=nn.Sequential(nn.Linear(7, 64), *[nn.Linear(64, 64) for _ in range(4)]), max_chunk_bytes=2048)
+    pair.train(2)
+    pair.check()
+
+
 @pytest.mark.parametrize(("name", "options"), [("Adafactor", {}), ("AdamW", {"partition": "tensors"})])
 @on_simulated(2)
 def test_whole_tensors(name, options):
@@ -149,6 +157,28 @@ def test_a_gradient_that_autograd_writes_to_again():
         branch = hidden * 5  # Autograd adds its gradient, in place, to the tensor that `weight` was given.
         ((hidden + weight) * torch.full_like(weight, 2.0) + branch).sum().backward()
     assert optimizer.full_grad(weight).tolist() == [6.0] * 64
+
+
+@on_simulated(2)
+def test_a_gradient_whose_maker_writes_to_it_again():
+    zerorng.init(7, device=DEVICE)
+    weights = [nn.Parameter(torch.zeros(4096, device=DEVICE)) for _ in range(2)]
+    workspace = torch.empty(4096, device=DEVICE)
+    optimizer = zerorng.optim.SGD(weights, max_chunk_bytes=1024)
+
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight, gradient):
+            context.gradient = gradient
+            return x + weight.sum()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient, workspace.fill_(context.gradient), None
+
+    for _ in range(3):
+        Layer.apply(Layer.apply(torch.zeros((), device=DEVICE), weights[0], 1), weights[1], 2).backward()
+    assert [optimizer.full_grad(weight).unique().tolist() for weight in weights] == [[3], [6]]
 
 
 @on_simulated(1, 2)

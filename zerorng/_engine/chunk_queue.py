@@ -1,19 +1,25 @@
 """One optimizer's part of a reduction."""
 
+import weakref
+
 import torch
 
 from zerorng import _ops
 from zerorng._compat.autograd import profiled
 from zerorng._compat.interrupts import undisturbed
 from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
 from zerorng._plan.masks import Flags, where
+from zerorng.comm._streams import Loan, SideStream
 
 
 class ChunkQueue:
     """The chunks that carry the parameters in `covers`, the gradients that they still await, and sending them.
 
-    With one replica, a call that has raised may be made again, and adds no gradient twice.
+    With one replica, a call that has raised may be made again, and adds no gradient twice. With several accelerators
+    backward *runs ahead*: it does not wait for a gradient to be packed, which a large one is only as its chunks leave,
+    until the gradients that wait for that take more than twice the largest so far.
     """
 
     def __init__(self, grads: ShardedGrads, covers: Flags, with_squares: bool) -> None:
@@ -24,17 +30,24 @@ class ChunkQueue:
         # Python runs several times slower between autograd's nodes than in a loop, so gradients are looked at later.
         self._unread: dict[int, torch.Tensor] = {}
         self._has_stream = self._comms.device.type != "cpu"
+        self._loans: dict[int, Loan] = {}
+        self._runs_ahead, self._largest_bytes = fast_paths.RUN_AHEAD in self._comms.fast_paths, 0
         self._sending = _ops.TensorTable(len(covers), self._comms.device)
         self._sums = grads.shards.begin_sums(covers, with_squares and not any(c.cuts_blocks for c in self.chunks))
         # A first gradient overwrites its shard, so on the CPU nothing is lost by sending it again after a signal.
         is_delicate = self._has_stream or bool(grads.shards.present.any())
         self._holds_signals = is_delicate and self._comms.data.size == 1
         self._comms.stream.wait_for_current()
+        # If the pass is abandoned, the shards may be freed with this object, while they are still being written.
+        self._settle = weakref.finalize(self, _settle, self._comms.stream, self._loans) if self._runs_ahead else None
+        if self._settle is not None:
+            self._settle.atexit = False
 
     def take(self, index: int, gradient: torch.Tensor) -> None:
         """Take an awaited gradient, which was pending or comes straight from autograd."""
         if self._has_stream:
-            self._comms.stream.wait_for_current(gradient)
+            self._loans[index] = self._comms.stream.borrow(gradient)
+            self._largest_bytes = max(self._largest_bytes, gradient.numel() * gradient.itemsize)
         self._unread[index], self.taken[index] = gradient, None
         self.awaited.discard(index)
 
@@ -42,6 +55,8 @@ class ChunkQueue:
         """Move an awaited gradient here. Whatever is raised, it is in one place only."""
         pending = self.grads.pending
         gradient = pending[index].tensor
+        if self._runs_ahead and pending[index].is_shared:  # The rest of backward may write to it.
+            gradient = gradient.clone()
         try:
             self.take(index, gradient)
             del pending[index]
@@ -58,7 +73,10 @@ class ChunkQueue:
         else:
             self._start(chunks)
         self._comms.traffic.scattered(chunks)
-        self._sending.drop_all([index for chunk in chunks for index in chunk.ending])
+        ending = [index for chunk in chunks for index in chunk.ending]
+        if self._has_stream:
+            self._let_go(ending)
+        self._sending.drop_all(ending)
 
     def finish(self) -> None:
         """Wait until all that was sent has been added."""
@@ -76,10 +94,19 @@ class ChunkQueue:
                 self.grads.shards.sums_interrupted([index for chunk in chunks for index in chunk.indices])
                 raise
 
+    def _let_go(self, indices: list[int]) -> None:
+        if not self._runs_ahead:
+            self._comms.stream.give_back(self._loans.values())
+        ended = [self._loans.pop(index) for index in indices if index in self._loans]
+        if self._runs_ahead:
+            self._comms.stream.keep(ended, 2 * self._largest_bytes)
+
     def _drain(self) -> None:
         with self._comms.stream:
             self._comms.transport.drain()
         self._comms.stream.rejoin()
+        if self._settle is not None:
+            self._settle()
 
     def _read(self) -> None:
         """Put the gradients that were taken where the kernels find them, in a form that they can read."""
@@ -95,3 +122,8 @@ class ChunkQueue:
             param.require_unchanged(gradient)
             self._sending.put(index, self.grads.pending.make_plain(param, gradient.detach()))
         self._unread.clear()
+
+
+def _settle(stream: SideStream, loans: dict[int, Loan]) -> None:
+    stream.give_back(loans.values())
+    stream.keep([], -1)

@@ -15,6 +15,7 @@ class PendingGrad(NamedTuple):
 
     tensor: torch.Tensor
     is_owned: bool  # If not, it may be autograd's or the program's, and is never written to.
+    is_shared: bool = False  # Its maker may still write to it.
 
 
 class PendingGrads(dict[int, PendingGrad]):
@@ -40,7 +41,7 @@ class PendingGrads(dict[int, PendingGrad]):
             gradient = self.make_plain(param, gradient.detach())
         earlier = self.get(param.index)
         if earlier is None and not outlasts_pass:
-            self[param.index] = PendingGrad(gradient, is_owned=False)
+            self[param.index] = PendingGrad(gradient, is_owned=False, is_shared=not is_given_up)
         elif earlier is None:
             is_ours = is_given_up and gradient.dtype is param.sum_dtype and owns_its_memory(gradient)
             self[param.index] = PendingGrad(gradient.to(param.sum_dtype, copy=not is_ours), is_owned=True)
