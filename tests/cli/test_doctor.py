@@ -37,6 +37,8 @@ def test_two_replicas_of_two_tensor_ranks():
         "ranks 4: 2 data-parallel x 2 tensor-parallel",
         "in use process_group, because it was asked for",
         "ranks' weights are equal bit for bit ok",
+        "launch_cache gives the plain bits ok",
+        "relay gives the plain bits ok",
         "init [0 1 2 3]",
         "dropout [0 1] [2 3]",
         "tensor [0] [1] [2] [3]",

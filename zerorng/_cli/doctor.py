@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 import zerorng
-from zerorng._cli import checks, text
+from zerorng._cli import checks, fast_paths, text
 from zerorng._engine.registry import gather_from_world
 from zerorng._messages import name_ranks
 from zerorng._ops import backend
+from zerorng._ops.fast_paths import VARIABLE
 from zerorng.comm._transports.choice import TRANSPORTS
 
 _GROUPS_SHOWN = 8
@@ -51,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     show("Transport", _by_value([_transport(probe) for probe in probes]))
     show(f"Bandwidth of the slowest rank, on {text.size(probes[0]['probe_bytes'])} of parameters", _bandwidth(probes))
     verdicts = _verdicts(gather(checks.self_test(layout, args.transport)))
+    verdicts += _fast_path_verdicts(gather(fast_paths.compare(layout, probes[0]["transport"])))
     show("Self-test", [[what, "ok" if passed else "FAILED", detail] for what, passed, detail in verdicts])
     show("Random streams; ranks in one bracket draw the same numbers", _streams(gather(checks.draws(layout.device))))
     gather(None)  # Or torchrun might stop rank 0, for another's failure, before it has printed.
@@ -96,6 +98,11 @@ def _verdicts(results: list[dict[str, Any]]) -> list[tuple[str, bool, str]]:
         detail = _brackets(groups.values()) if len(groups) > 1 else ""
         verdicts.append(("ranks' weights are equal bit for bit", len(groups) == 1, detail))
     return verdicts
+
+
+def _fast_path_verdicts(results: list[dict[str, bool]]) -> list[tuple[str, bool, str]]:
+    passed = {name: all(result[name] for result in results) for name in results[0]}
+    return [(f"{name} gives the plain bits", ok, "" if ok else f"set {VARIABLE}={name}") for name, ok in passed.items()]
 
 
 def _streams(draws: list[dict[str, list[int]]]) -> list[list[str]]:
