@@ -56,6 +56,7 @@ class Scales:
                 self._hear_next()
             if self._unheard:
                 previous = self._unheard[-1].verdict
+                previous.record_stream(torch.accelerator.current_stream(self._device))  # That step's may be another.
             else:
                 previous, self._known_skips = self._no_verdict, 0
             verdict = words[:_SQUARES].view(torch.float64)
