@@ -56,6 +56,7 @@ class ChunkQueue:
         pending = self.grads.pending
         gradient = pending[index].tensor
         if self._runs_ahead and pending[index].is_shared:  # The rest of backward may write to it.
+            gradient.record_stream(torch.accelerator.current_stream(gradient.device))
             gradient = gradient.clone()
         try:
             self.take(index, gradient)
