@@ -94,8 +94,9 @@ def test_the_plan_is_what_ranks_measure(ranks, transport):
     params = shapes.of_model(f"{__name__}:awkward", None)
     for rank, measured in enumerate(run_ranks(ranks, measure, transport)):
         for name, rule in estimate.OPTIMIZERS.items():
-            planned, chunks = estimate.sharded(params, ranks, rule, CHUNK_BYTES)
-            assert [by_rank[rank] for by_rank in vars(planned).values()] == measured[name], name
+            planned, chunks = estimate.sharded(params, ranks, rule, CHUNK_BYTES, relays=transport == "process_group")
+            *held, gradients, parameters, relayed = (by_rank[rank] for by_rank in vars(planned).values())
+            assert [*held, gradients + relayed, parameters] == measured[name], name
             # The real order of gradients may pack them a little differently.
             assert measured[name, "chunks"] == pytest.approx(2 * chunks, abs=4)
             shared = measured["transport"] == "shared_memory"

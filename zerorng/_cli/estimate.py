@@ -51,25 +51,30 @@ class Footprint:
     state: Int64s
     gradients_sent: Int64s
     parameters_sent: Int64s
+    gradients_relayed: Int64s  # Sent once a step, however many passes it has.
 
     @classmethod
     def zeros(cls, ranks: int) -> Footprint:
-        return cls(*np.zeros((6, ranks), dtype=np.int64))
+        return cls(*np.zeros((7, ranks), dtype=np.int64))
 
 
-def sharded(params: list[torch.Tensor], ranks: int, state: StateSize, chunk_bytes: int) -> tuple[Footprint, int]:
-    """zerorng's footprint, and the chunks of one pass over the trainable parameters."""
+def sharded(
+    params: list[torch.Tensor], ranks: int, state: StateSize, chunk_bytes: int, *, relays: bool = False
+) -> tuple[Footprint, int]:
+    """zerorng's footprint, and the chunks of one pass over the trainable parameters. A process group `relays`."""
     _require_plannable(params, ranks, chunk_bytes)
     sizes, total = [(real_numel(param), param.requires_grad) for param in params], Footprint.zeros(ranks)
     partitions = assign(sizes, ranks, whole_tensors=state.of_whole is not None)
-    trainable = []
-    for index, (param, partition) in enumerate(zip(params, partitions, strict=True)):
+    slices, trainable = assign(sizes, ranks, whole_tensors=False) if relays else partitions, []
+    for index, (param, partition, sliced) in enumerate(zip(params, partitions, slices, strict=True)):
         total.parameters += param.nbytes
         if param.requires_grad:
-            dtype, owned = param.dtype.to_real(), partition.lengths()
-            trainable.append((index, partition, dtype))
+            dtype, owned, summed = param.dtype.to_real(), partition.lengths(), sliced.lengths()
+            trainable.append((index, sliced, dtype))
             itemsize = sum_dtype(dtype).itemsize
-            total.gradients += owned * itemsize
+            total.gradients += summed * itemsize
+            total.gradients_relayed += (summed - owned).clip(0) * itemsize
+            total.parameters_sent += (owned - summed).clip(0) * dtype.itemsize
             total.masters += owned * itemsize * (dtype != sum_dtype(dtype))
             total.state += (
                 owned.clip(max=1) * state.of_whole(param.shape) if state.of_whole else owned * state.per_element

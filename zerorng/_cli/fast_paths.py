@@ -15,7 +15,7 @@ from zerorng import rng
 from zerorng._ops import fast_paths
 from zerorng._ops.fast_paths import DEVICE_NORM, LAUNCH_CACHE, RELAY, RUN_AHEAD
 
-_STEPS, _SKIPPED, _STOCK_CLIPPED = 5, 2, 3
+_STEPS, _SKIPPED, _STOCK_CLIPPED = 4, 1, 3
 
 
 def compare(layout: zerorng.Layout, transport: str) -> dict[str, bool]:
@@ -30,8 +30,8 @@ def compare(layout: zerorng.Layout, transport: str) -> dict[str, bool]:
 
 
 def _train(layout: zerorng.Layout, has_group: bool, partition: str, *paths: str) -> tuple[str, Any]:
-    """Clipped AdamW with a skip, two passes a step and a gradient of 32 chunks: the weights and the last norm."""
-    large = 2**22 if layout.device.type == "cuda" else 2**14
+    """Clipped AdamW with a skip, two passes a step and a gradient of many chunks: the weights and the last norm."""
+    large, chunks = (2**22, 32) if layout.device.type == "cuda" else (2**12, 5)
     forms = [(large // 7, torch.float32), (211, torch.float32), (large // 5, torch.bfloat16), (large, torch.bfloat16)]
 
     def values(*labels: Any) -> list[torch.Tensor]:
@@ -45,7 +45,7 @@ def _train(layout: zerorng.Layout, has_group: bool, partition: str, *paths: str)
     torch.use_deterministic_algorithms(True, warn_only=True)  # An optimizer built so adds in rank order.
     try:
         with fast_paths.only(*paths):
-            limit = max(large // 8, 512 * layout.dp_size)
+            limit = max(4 * large // chunks, 512 * layout.dp_size)
             optimizer = zerorng.optim.AdamW(params, lr=0.02, max_grad_norm=0.1, max_chunk_bytes=limit, **options)
     finally:
         torch.use_deterministic_algorithms(was[0], warn_only=was[1])

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         params = shapes.of_model(args.model, dtype)
 
-    ours, chunks = estimate.sharded(params, args.ranks, rule, chunk_bytes)
+    ours, chunks = estimate.sharded(params, args.ranks, rule, chunk_bytes, relays=args.device == "cuda")
     columns = {"zerorng": _column(ours, args.microbatches)}
     columns["DDP"] = _column(estimate.replicated(params, args.ranks, rule, masters=False), 1)
     if ours.masters.any():
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 def _column(footprint: Footprint, passes: int) -> list[int]:
     """What the fullest rank holds, then what the busiest sends, each with its total."""
     held = [getattr(footprint, name) for name in _HELD]
-    sent = [footprint.gradients_sent * float(passes), footprint.parameters_sent]
+    sent = [footprint.gradients_sent * float(passes) + footprint.gradients_relayed, footprint.parameters_sent]
     column = []
     for parts in (held, sent):
         total = sum(parts[1:], parts[0])
@@ -81,6 +81,8 @@ def _describe(params: list[torch.Tensor], args: argparse.Namespace) -> str:
 def _notes(params: list[torch.Tensor], args: argparse.Namespace, chunks: int, chunk_bytes: int) -> list[str]:
     largest = max(param.nbytes for param in params if param.requires_grad)
     notes = [f"Activations come on top. So does, in backward, about the largest gradient: {text.size(largest)}."]
+    if args.ranks > 1 and args.device == "cuda":
+        notes.append(f"Gradients that wait to be sent take up to {text.size(2 * largest)} more.")
     if args.ranks > 1:
         private, shared = (estimate.buffer_bytes(args.ranks, chunk_bytes, shared_memory=way) for way in (False, True))
         on_one_host = f", or {text.size(shared)} in all on one host" if args.device == "cpu" else ""
