@@ -69,6 +69,20 @@ def test_a_step_that_the_host_must_decide_waits_once():
         optimizer.close()
 
 
+@on_simulated(1)
+def test_a_step_waits_for_earlier_ones_only_when_it_is_far_ahead_or_other_parameters_have_gradients():
+    model, optimizer = build(max_grad_norm=1.0)
+
+    def waits(part):
+        loss_of(part).backward()
+        with counting() as counts:
+            optimizer.step(), optimizer.zero_grad()
+        return counts.host_waits.total()
+
+    assert [waits(model) for _ in range(22)] == [1] + [0] * 19 + [1, 1]
+    assert optimizer.last_step.clipped and [waits(model[:2]), waits(model[:2]), waits(model)] == [0, 0, 2]
+
+
 @on_simulated(1, 2)
 def test_stock_clipping_waits_once():
     model, optimizer = build()

@@ -11,6 +11,7 @@ import zerorng
 from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated
 from tests.simulated.pair import inputs_for
+from tests.simulated.watch import counting
 from tests.twins import assert_same_everywhere, digest
 
 HYPER = {"lr": 0.5, "momentum": 0.9}
@@ -67,6 +68,23 @@ def test_dtensors_train_and_resume(tmp_path):
     torch.testing.assert_close(weights, expected)
     assert optimizer.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
     assert_same_everywhere(digest(weights))
+
+
+@on_simulated(4)
+def test_stock_clipping_of_split_dtensors_waits_once_and_so_does_the_step():
+    mesh = zerorng.init(1, tensor_parallel=2).mesh["tp"]
+    model = parallelize_module(block().to(DEVICE), mesh, {"2": ColwiseParallel(), "4": RowwiseParallel()})
+    optimizer = zerorng.optim.SGD(model.parameters(), **HYPER)
+    for step in range(2):
+        for index in zerorng.microbatches(3):
+            model(inputs_for(model, step, index, shape=SHAPE)).square().mean().backward()
+        with counting() as clip:
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        with counting() as update:
+            optimizer.step(), optimizer.zero_grad()
+    assert (clip.host_waits.total(), update.host_waits.total()) == (1, 1), (clip.host_waits, update.host_waits)
+    weights = [(p.full_tensor() if isinstance(p, DTensor) else p).detach().cpu() for p in model.parameters()]
+    torch.testing.assert_close((weights, norm.item()), plain_run(2))
 
 
 class SumOver(torch.autograd.Function):
