@@ -8,6 +8,7 @@ resumes from it, on another number of ranks, transport and way of saving.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import hashlib
 import itertools
 import logging
@@ -100,6 +101,9 @@ def run_rank(attempt: Attempt, rank: int) -> None:
             enter(PRUNING)
             zerorng.prune_checkpoints(run, keep=1)
     except zerorng.PeerError:
+        if pending is not None:
+            with contextlib.suppress(zerorng.PeerError):
+                pending.wait()  # A lost save that nobody has asked about would set the exit code.
         sys.exit(HEARD)
 
 
