@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from zerorng._ops import backend, kernels, reference
+from zerorng._ops.tables import BFLOAT16, FLOAT32
 
 CUDA = torch.device("cuda", 0)
 pytest.importorskip("triton")
@@ -42,11 +43,18 @@ def test_with_a_driver_that_fails_to_build_torchs_kernels_run(monkeypatch):
 
 
 @pytest.mark.parametrize(("hip", "target"), [(None, ("cuda", 90, 32)), ("6.4", ("hip", "gfx942", 64))])
-def test_each_vendors_compiler_knows_the_options(monkeypatch, hip, target):
+def test_each_vendors_compiler_knows_the_options_and_rocms_builds_the_update(monkeypatch, hip, target):
     import triton
     from triton.backends.compiler import GPUTarget
+
+    from zerorng._ops import triton_kernels
 
     monkeypatch.setattr(torch.version, "hip", hip)
     options = backend.triton_options()
     parsed = triton.compiler.make_backend(GPUTarget(*target)).parse_options(options)
     assert "enable_fp_fusion" in options and all(getattr(parsed, name) is False for name in options)
+    constants = {"STEP": triton_kernels.adam_step, "PARAM": BFLOAT16, "CODE": FLOAT32, "TILE": 1024}
+    signature = {"jobs": "*i64", "count": "i32", "verdict": "*fp64", "coefficients": "*fp64", "set_length": "i32"}
+    signature |= dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(triton_kernels.update, signature, constants)
+    assert not hip or triton.compile(source, target=GPUTarget(*target), options=options).asm["hsaco"]
