@@ -94,7 +94,8 @@ class TensorTable:
         if more < 0:
             raise ValueError(f"A table of {len(self.tensors)} slots cannot grow to {new_size}.")
         self.tensors.extend([None] * more)
-        self.slots = self.slots + bytes(more * _SLOT_BYTES)
+        if more:  # A cached launch reads the array that it was planned with, for as long as the stamp is the same.
+            self.slots = self.slots + bytes(more * _SLOT_BYTES)
 
     def columns(self) -> Int64s:
         """The slots as [size, 4]: address, dtype code, origin, numel."""
