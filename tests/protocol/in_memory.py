@@ -30,6 +30,7 @@ class MemoryEndpoint:
 
     def __init__(self, mail, group_rank):
         self.ranks, self.group_rank, self._mail = tuple(range(len(mail))), group_rank, mail
+        self._unwanted = [0] * len(mail)
 
     def post(self, receiver, kind, data):
         self._mail[self.group_rank][receiver].put(_through_json(data))
@@ -39,7 +40,15 @@ class MemoryEndpoint:
             self.post(receiver, kind, data)
 
     def receive(self, senders, what, timeout_s, gives_up):
+        for sender in senders:
+            while self._unwanted[sender]:
+                self._mail[sender][self.group_rank].get(timeout=timeout_s)
+                self._unwanted[sender] -= 1
         return [self._mail[sender][self.group_rank].get(timeout=timeout_s) for sender in senders]
+
+    def ignore(self, senders):
+        for sender in senders:
+            self._unwanted[sender] += 1
 
     def _nothing(self, *_):
         """No rank dies here, and one that raises fails the test by itself."""

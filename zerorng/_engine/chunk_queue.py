@@ -24,7 +24,7 @@ class ChunkQueue:
 
     def __init__(self, grads: ShardedGrads, covers: Flags, with_squares: bool) -> None:
         self.grads, self._comms = grads, grads.comms
-        self.chunks = grads.order.chunks_for(covers)
+        self.covers, self.chunks = covers, grads.order.chunks_for(covers)
         self.awaited = set(where(covers))
         self.taken: dict[int, None] = {}  # in order
         # Python runs several times slower between autograd's nodes than in a loop, so gradients are looked at later.

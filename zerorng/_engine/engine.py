@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,8 +16,9 @@ from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reade
 from zerorng._engine.reduction import OrderWatch, Reduction
 from zerorng._grads.queries import DeviceNorms, Norms, gather_values, read_norms
 from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._grads.shards import merge_powers
 from zerorng._messages import warn
-from zerorng._protocol.coordinator import Coordinator
+from zerorng._protocol.coordinator import Coordinator, Rider
 from zerorng._protocol.decide import GradientConflict
 from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Quit, Read, Reduce, Request, Step
 from zerorng.comm._control.channel import Channel, Withdrawn
@@ -61,6 +63,7 @@ class Engine:
         self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
         self.reductions = self.norm_reads = 0
         self._backward_ids: set[int] = set()
+        self._has_nested_passes = False  # As in reentrant checkpointing, where a parameter may get several gradients.
         self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
         self._pending_since = Progress()  # Where in the program the pending gradients were made.
         self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
@@ -170,9 +173,10 @@ class Engine:
         """Send what a backward pass has made, if one has raised. The peers are waiting for it in theirs."""
         if self._reduction is not None:
             self.coordinator.note_mishap("backward() has raised, as it does when memory runs out", is_exact=False)
+            self._backward_ids &= {backward_id()}
             self._finish_reduction()
 
-    def barrier(self, request: Step | Barrier, channel: Channel | None = None) -> Request:
+    def barrier(self, request: Step | Barrier, channel: Channel | None = None, rider: Rider | None = None) -> Request:
         """Serve ranks that are behind until all make this request; raise on all if their facts differ.
 
         An optimizer gives its own `channel`, for its timeout. It returns the request as it was granted.
@@ -181,7 +185,7 @@ class Engine:
             if isinstance(request, Step):
                 self._before_step()
             self.flush()
-            return self._await_grant(request, channel=channel)[0].request
+            return self._await_grant(request, channel=channel, rider=rider)[0].request
 
     def quit(self, grads: ShardedGrads, error: BaseException) -> None:
         """As a `barrier` before closing, on a rank that is handling `error`. If any is elsewhere, all fail with it.
@@ -207,12 +211,12 @@ class Engine:
             self.coordinator.report(_READ_IN_LOOP)
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = None if server is None else LoneRead(grads, request, server)
-        reductions = self.reductions
+        reductions, powers = self.reductions, _powers_rider(grads, request)
         answer: Any
         try:
             self.flush(adopts=adopts, lone=lone)
             reductions, installed = self.reductions, grads.slots.installed_count()
-            decision, shared = self._await_grant(request, lone=lone)
+            decision, shared = self._await_grant(request, lone=lone, rider=powers)
         except Withdrawn:
             shards, answer = cast(LoneRead, lone).answer()
         else:
@@ -220,7 +224,7 @@ class Engine:
                 warn(_UNSEEN, speaker=True)
             if grads.optimizer_id not in shared:
                 raise RuntimeError(grads.lifecycle.reason)
-            shards, answer = grads.shards, self._serve(decision, shared)
+            shards, answer = grads.shards, self._serve(decision, shared, powers.result)
         self._read_ran_ahead = not request.to_edit and self.reductions > reductions
         if problem := shards.problem():
             raise RuntimeError(problem)
@@ -256,6 +260,7 @@ class Engine:
             ctrl_c.forget()
             after_backward(self._backward_ended)
             self.scan()
+            self._has_nested_passes |= len(self._backward_ids) > 1
         if self._reduction is None and grads.is_syncing and grads.is_attached:
             if self._read_ran_ahead and not any(each.log for each in self.grads):
                 warn(_RAN_AHEAD, speaker=True)
@@ -282,13 +287,14 @@ class Engine:
 
     def _finish_reduction(self) -> None:
         if self._reduction is not None:
-            self._reduction.finish([grads for grads in self.grads if grads.is_syncing])
+            senders = [grads for grads in self.grads if grads.is_syncing]
+            self._reduction.finish(senders, expects_more=self._has_nested_passes)
             self._reduction = None
 
     def _send_pending(self, lone: LoneRead | None = None) -> None:
-        if any(grads.pending or grads.loose.is_pending for grads in self.grads):
+        while any(grads.pending or grads.loose.is_pending for grads in self.grads):
             self._reduction = self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since, lone=lone))
-            self._reduction.finish(self.grads)
+            self._reduction.finish(self.grads, expects_more=self._has_nested_passes)
             self._reduction = None
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
@@ -310,6 +316,7 @@ class Engine:
         at: Progress | None = None,
         channel: Channel | None = None,
         lone: LoneRead | None = None,
+        rider: Rider | None = None,
     ) -> tuple[Decision, _Shared]:
         """Make a request, and then the edits that come before whichever request was chosen."""
         shared, channel = {grads.optimizer_id: grads for grads in self.grads}, channel or self.channel
@@ -317,7 +324,7 @@ class Engine:
         gives_up = None if lone is None or self.coordinator.fault else lone.is_stranded
         self._is_waiting, self._read_ran_ahead = lone is not None or not isinstance(request, Reduce), False
         try:
-            decision = self.coordinator.agree(channel, request, logs, at, gives_up)
+            decision = self.coordinator.agree(channel, request, logs, at, gives_up, rider)
         except GradientConflict:
             for grads in shared.values():
                 to_the_end(grads.discard)
@@ -335,7 +342,9 @@ class Engine:
                 grads.apply(decision.logs[key])
         return decision, shared
 
-    def _serve(self, decision: Decision, shared: _Shared) -> Norms | DeviceNorms | torch.Tensor | None:
+    def _serve(
+        self, decision: Decision, shared: _Shared, powers: Any = None
+    ) -> Norms | DeviceNorms | torch.Tensor | None:
         """Take part in a reduction with nothing to add, or in a read."""
         request = decision.request
         if isinstance(request, Reduce):
@@ -343,7 +352,19 @@ class Engine:
         elif isinstance(request, Read) and (grads := shared.get(request.optimizer_id)) is not None:
             if request.index is None:
                 self.norm_reads += 1
+                if powers is not None:
+                    return Norms(grads.shards, grads.comms, request.norm_order, powers)
                 return read_norms(grads.shards, grads.comms, request.norm_order, to_edit=request.to_edit)
             if grads.shards.present[request.index]:
                 return gather_values(grads.shards, grads.comms, grads.params[request.index])
         return None
+
+
+def _powers_rider(grads: ShardedGrads, request: Read) -> Rider:
+    """The norms that a tool clips by, which all ranks are likely to ask for together. A device adds up its own."""
+
+    def make() -> Any:
+        is_wanted = request.to_edit and grads.comms.data.size > 1 and grads.comms.device.type == "cpu"
+        return grads.shards.powers(request.norm_order) if is_wanted and not grads.log else None
+
+    return Rider(make, partial(merge_powers, order=request.norm_order))

@@ -8,6 +8,7 @@ from zerorng._compat.interrupts import to_the_end
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.affinity import DOUBT
 from zerorng._engine.engine import Engine
+from zerorng._protocol.coordinator import Rider
 from zerorng._protocol.requests import Barrier
 
 _running: dict[threading.Thread, "Loop"] = {}
@@ -49,7 +50,7 @@ class Loop:
             engine.finish_failed_pass()
             engine.coordinator.start_lap(lap)
 
-    def await_end(self, call: str, count: int) -> None:
+    def await_end(self, call: str, count: int, riders: dict[Engine, Rider]) -> None:
         """Serve the replicas that have laps left."""
         for engine in self._others:  # No hook tells of gradients that the program assigns.
             if not engine.coordinator.progress.in_loop and engine.has_assigned_gradients:
@@ -59,7 +60,8 @@ class Loop:
         for engine in self.engines:
             engine.coordinator.start_lap(count)  # Later than any rank's last.
             begun = engine.coordinator.progress.loop_id  # It differs if one rank has broken off a loop and retried.
-            engine.barrier(Barrier(call, {"the number of micro-batches": count, "the number of loops begun": begun}))
+            facts = {"the number of micro-batches": count, "the number of loops begun": begun}
+            engine.barrier(Barrier(call, facts), rider=riders.get(engine))
 
     def divide_by(self, divisor: float) -> None:
         for engine in self.engines:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -20,8 +21,10 @@ from zerorng._engine.loops import Loop
 from zerorng._engine.registry import engine_for, live_engines
 from zerorng._grads.comms import Topology
 from zerorng._layout import Layout
+from zerorng._protocol.coordinator import Rider
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.registry import open_channel
+from zerorng.comm._groups import await_device
 from zerorng.rng import _hooks as rng_hooks
 
 _END = "the end of a microbatches() loop"
@@ -120,8 +123,11 @@ class Microbatches:
                 loop.start_lap(lap)
                 rng_hooks.microbatch_started(index, self.count)
                 yield index
-            loop.await_end(_END, self.count)
-            loop.divide_by(self._add_up(engine_for(channel).channel, layout))
+            engine = engine_for(channel)
+            totals = Rider(cache(partial(self._own_totals, engine.channel)), _totals_and_threads)
+            loop.await_end(_END, self.count, {engine: totals})
+            merged, threads = totals.result or engine.channel.reduce(totals.make(), totals.merge, _END)
+            loop.divide_by(self._add_up(merged, threads, engine.channel, layout))
             self._end(loop)
         except BaseException:  # Not `finally`, since the end itself may be interrupted.
             self._end(loop)
@@ -132,10 +138,16 @@ class Microbatches:
         loop.leave()
         rng_hooks.loop_finished()
 
-    def _add_up(self, channel: Channel, layout: Layout) -> float:
-        """Total the records exactly, so that their order can't matter, and return the gradient's divisor."""
+    def _own_totals(self, channel: Channel) -> list[Any]:
+        """This rank's records, added exactly so that their order can't matter, and its number of threads."""
+        every = itertools.chain.from_iterable(self._records.values())
+        for device in {value.device for value in every if isinstance(value, torch.Tensor)}:
+            await_device(device, channel, _END)
         own = {name: _total([[float(value), 1, 1] for value in values]) for name, values in self._records.items()}
-        totals, threads = channel.reduce([own, torch.get_num_threads()], _totals_and_threads, _END)
+        return [own, torch.get_num_threads()]
+
+    def _add_up(self, totals: dict[str, Any], threads: list[int], channel: Channel, layout: Layout) -> float:
+        """Take all replicas' totals, and return the gradient's divisor."""
         if layout.device.type == "cpu":
             rng_hooks.loop_computed_with(threads)
         if layout.pp_size > 1:  # Only one stage sees the loss and counts the tokens.

@@ -16,12 +16,15 @@ from zerorng._engine.chunk_queue import ChunkQueue
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._messages import logger
 from zerorng._plan.chunks import Chunk
-from zerorng._plan.masks import Flags, to_flags, to_mask
+from zerorng._plan.masks import Flags, to_flags, to_mask, where
 from zerorng._protocol import edits
 from zerorng._protocol.requests import Progress
 from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.endpoint import ROOT
 
-_WHAT = "the exchange of gradients"
+_WHAT, _END = "the exchange of gradients", "the end of backward()"
+_FULL = "full"  # In place of a rank's reports, and then of their union.
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class ReduceReport(NamedTuple):
@@ -38,6 +41,9 @@ class ReduceReport(NamedTuple):
     @classmethod
     def from_json(cls, row: list[Any]) -> ReduceReport:
         return cls(int(row[0], 16), int(row[1], 16), row[2], row[3])
+
+
+_NOTHING = ReduceReport()
 
 
 class OrderWatch:
@@ -75,6 +81,9 @@ class Reduction:
     First the `scheduled` optimizers' chunks go out during backward, in the agreed order, each as soon as its gradients
     are there. A rank that lacks a gradient sends -0.0, which changes no sum. Then the ranks compare reports, and send
     what the order did not expect: a newly unfrozen parameter's gradient, or a second one for a shared parameter.
+
+    A rank that has sent a gradient for every parameter that can have one is *full*: it knows the union of the reports,
+    and does not wait for them. There is then no second wave. What a peer has for one stays pending, as after no_sync().
 
     With one replica it outlives any exception: a later pass goes on with it, unless it `is_finishing`, and `finish`
     may be called until it has returned once.
@@ -114,8 +123,11 @@ class Reduction:
         self._send_ready(queue, index)
         return True
 
-    def finish(self, senders: list[ShardedGrads]) -> None:
-        """Send the rest, with what is pending in `senders`, and wait until all of it has been added."""
+    def finish(self, senders: list[ShardedGrads], *, expects_more: bool = False) -> None:
+        """Send the rest, with what is pending in `senders`, and wait until all of it has been added.
+
+        A rank that `expects_more` from its peers than one gradient a parameter always waits for their reports.
+        """
         if self._is_finished:
             return
         if not self.is_finishing:
@@ -124,7 +136,7 @@ class Reduction:
         self._channel.endpoint.check()
         with self._channel.abort_on_error(_WHAT):
             self._complete(senders)
-            reports = self._compare_reports(senders)
+            reports = self._compare_reports(senders, expects_more)
             used = {key: self._received(key, report.sent) for key, report in reports.items()}
             late = {key: to_flags(report.pending, len(used[key])) for key, report in reports.items() if report.pending}
             queues = {key: ChunkQueue(self._grads[key], late[key], with_squares=False) for key in late}
@@ -175,8 +187,38 @@ class Reduction:
         for queue in self._queues.values():
             queue.finish()
 
-    def _compare_reports(self, senders: list[ShardedGrads]) -> dict[str, ReduceReport]:
+    def _compare_reports(self, senders: list[ShardedGrads], expects_more: bool) -> dict[str, ReduceReport]:
         """For each optimizer that any rank has a gradient for, the union of all ranks' reports."""
+        own = self._own_reports(senders)
+        if expects_more or not self._is_full(own):
+            rows = {key: report.to_json() for key, report in own.items()}
+            if (merged := self._channel.reduce(rows, self._merge_reports, _END)) != _FULL:
+                return {key: ReduceReport.from_json(row) for key, row in merged.items()}
+            for grads in senders:
+                grads.pending.outlast_pass(grads.params)
+        else:
+            self._channel.forestall(_FULL, _FULL, _END)
+            if self._progress.in_loop and self._channel.group_rank == ROOT:
+                self._merge_reports([_FULL] * self._channel.size)
+        return self._full_reports()
+
+    def _is_full(self, own: dict[str, ReduceReport]) -> bool:
+        if not self._queues or any(queue.awaited for queue in self._queues.values()):
+            return False
+        for key, report in own.items():
+            if report.pending or report.has_loose or (report.out_of_order and self._grads[key].order.is_review_due):
+                return False
+        for key, grads in self._grads.items():
+            left_out = where(~self._queues[key].covers) if key in self._queues else range(len(grads.params))
+            others = itertools.chain(grads.loose.tensors.values(), (grads.params[index].tensor for index in left_out))
+            if any(map(_requires_grad, others)):
+                return False
+        return True
+
+    def _full_reports(self) -> dict[str, ReduceReport]:
+        return {key: ReduceReport(to_mask(where(q.covers), len(q.covers))) for key, q in self._queues.items()}
+
+    def _own_reports(self, senders: list[ShardedGrads]) -> dict[str, ReduceReport]:
         own, interleaved_otherwise = {}, False
         if len(self._queues) > 1:
             dues = {key: queue.grads.order.due for key, queue in self._queues.items()}
@@ -189,19 +231,19 @@ class Reduction:
             if queue is not None or pending or has_loose:
                 taken = [] if queue is None else list(queue.taken)
                 out_of_order = interleaved_otherwise or (bool(self._arrivals) and taken != list(grads.order.due))
-                own[key] = ReduceReport(to_mask(taken, size), to_mask(pending, size), out_of_order, has_loose).to_json()
-        merged = self._channel.reduce(own, self._merge_reports, "the end of backward()")
-        return {key: ReduceReport.from_json(row) for key, row in merged.items()}
+                own[key] = ReduceReport(to_mask(taken, size), to_mask(pending, size), out_of_order, has_loose)
+        return own
 
-    def _merge_reports(self, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
-        merged = {}
+    def _merge_reports(self, rows: list[Any]) -> Any:
+        merged, full = {}, self._full_reports() if _FULL in rows else {}
+        by_rank = [full if own == _FULL else {key: ReduceReport.from_json(own[key]) for key in own} for own in rows]
         for key, grads in self._grads.items():
             if any(key in own for own in by_rank):
-                reports = [ReduceReport.from_json(own[key]) if key in own else ReduceReport() for own in by_rank]
+                reports = [own.get(key, _NOTHING) for own in by_rank]
                 sent, pending, out_of_order, has_loose = zip(*reports, strict=True)
                 union = partial(self._watch.add_wave, grads, self._progress)
                 merged[key] = ReduceReport(union(sent), union(pending), any(out_of_order), any(has_loose)).to_json()
-        return merged
+        return _FULL if full else merged
 
     def _received(self, key: str, mask: int) -> Flags:
         used = to_flags(mask, len(self._grads[key].params))

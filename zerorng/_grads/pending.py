@@ -1,6 +1,6 @@
 """Full gradients that this rank has made and not sent yet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,11 @@ class PendingGrads(dict[int, PendingGrad]):
             earlier.tensor.add_(gradient)
         else:
             self[param.index] = PendingGrad(earlier.tensor.to(param.sum_dtype, copy=True).add_(gradient), is_owned=True)
+
+    def outlast_pass(self, params: Sequence[ShardedParam]) -> None:
+        """Copy those whose makers may reuse the memory, since they were to be sent before their pass ended."""
+        for index in [index for index, each in self.items() if not each.is_owned]:
+            self[index] = PendingGrad(self[index].tensor.to(params[index].sum_dtype, copy=True), is_owned=True)
 
     def drop(self, indices: Iterable[int]) -> bool:
         """Forget these gradients, and say whether there was any."""

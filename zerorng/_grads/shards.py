@@ -4,6 +4,7 @@ import copy
 import enum
 import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from zerorng._plan.masks import Flags, to_flags, where
 from zerorng._protocol import edits
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Progress
+
+_BATCH_NUMEL = 1024 * _ops.BLOCK_NUMEL
 
 
 class Origin(enum.IntEnum):
@@ -182,6 +185,25 @@ class GradShards:
         """This rank's squares of replicated and of split parameters, undivided."""
         return self._kept_squares() if self._device.type == "cpu" else self._kept_squares().folded(2, self._is_split)
 
+    def squares_after(self, log: list[Edit]) -> _ops.Squares | None:
+        """On the CPU: `squares` as `log` will leave them, if that is empty or is what clipping leaves. Else None."""
+        if not log:
+            return self.squares()
+        op, value, mask = log[0]
+        if len(log) > 1 or op != edits.MULTIPLY or (self.present & ~to_flags(mask, len(self.present))).any():
+            return None
+        if (factor := float(value)) == 1:
+            return self.squares()
+        squares = _ops.Squares(2, self._device, self._is_split)
+        products = _ops.TensorTable(len(self.params), self._device)
+        for batch in _batches(self._present_pieces()):
+            for index, start, numel, _, _ in batch:
+                offset = start - self.params[index].start
+                products.put(index, self.table[index][offset : offset + numel] * factor, start)
+            _ops.sum_squares(products, np.array(batch, dtype=np.int64), squares, self._is_split)
+            products.drop_all([piece[0] for piece in batch])
+        return squares
+
     def squares_by_parameter(self) -> _ops.Squares:
         """This rank's squares of each parameter, undivided. Only an accelerator keeps them."""
         return self._kept_squares()
@@ -239,6 +261,20 @@ class GradShards:
 
     def _present_pieces(self) -> _ops.Int64s:
         return self._pieces[self.present & (self._pieces[:, 2] > 0)]
+
+
+def _batches(pieces: _ops.Int64s) -> Iterator[list[list[int]]]:
+    """These pieces, cut and grouped so that a batch stays in the cache. None has two of one parameter."""
+    batch, room = list[list[int]](), _BATCH_NUMEL
+    for index, first, total, _, _ in pieces.tolist():
+        for start in range(first, first + total, _BATCH_NUMEL):
+            if (numel := min(_BATCH_NUMEL, first + total - start)) > room:
+                yield batch
+                batch, room = [], _BATCH_NUMEL
+            batch.append([index, start, numel, 0, 0])
+            room -= numel
+    if batch:
+        yield batch
 
 
 def merge_powers(shares: list[list[_ops.Total]], order: float) -> list[_ops.Total]:

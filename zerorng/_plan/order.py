@@ -51,6 +51,11 @@ class ReduceOrder:
             del self._plans[next(iter(self._plans))]
         return self._plans[key]
 
+    @property
+    def is_review_due(self) -> bool:
+        """Whether the next reduction would lead to a review if it were out of order."""
+        return self._reductions + 1 >= self._next_review
+
     def count(self, used: Flags, out_of_order: bool) -> bool:
         """Count a reduction, and say whether it is time to `learn`. Planning costs time, so reviews grow rarer."""
         self._reductions += 1

@@ -9,6 +9,22 @@ from zerorng._protocol.decide import decide
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Decision, Progress, Proposal, Read, Reduce, Request
 from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.differences import group_equal
+
+
+class Rider:
+    """A `Channel.reduce` that would follow a request, and that goes along with it instead, to save a round trip.
+
+    `make` gives this rank's value, or None if it can't be known yet. `result` stays None unless every rank has given a
+    value and made the same proposal, which is then granted. So it is None on all ranks or on none.
+    """
+
+    def __init__(self, make: Callable[[], Any], merge: Callable[[list[Any]], Any]) -> None:
+        self.make, self.merge = make, merge
+        self.result: Any = None
+
+    def arrive(self, result: Any) -> None:
+        self.result = result
 
 
 class Coordinator:
@@ -43,11 +59,21 @@ class Coordinator:
         logs: dict[str, list[Edit]],
         at: Progress | None,
         gives_up: Callable[[], bool] | None,
+        rider: Rider | None,
     ) -> Decision:
         """Make a request, as of now or of the earlier point `at`, in one round trip. All ranks raise, or none."""
+
+        def merge(rows: list[Any]) -> list[Any]:
+            proposals, values = map(list, zip(*rows, strict=True))
+            groups = group_equal(proposals, channel.ranks)
+            return [groups, rider.merge(values) if rider and len(groups) == 1 and None not in values else None]
+
+        value = None if rider is None else rider.make()
         own, self.fault = Proposal(request, at or self.progress, logs, self.fault, self._mishap), None
         with profiled("zerorng.agree"):
-            distinct = channel.distinct(own.to_json(), request.call, topic="training", gives_up=gives_up)
+            distinct, result = channel.reduce([own.to_json(), value], merge, request.call, "training", gives_up)
+        if rider is not None:
+            rider.arrive(result)
         try:
             decision = decide(distinct, own)
         except RankMismatchError:

@@ -44,10 +44,10 @@ class Scales:
         self._known_skips = 0  # The part of the device's count that comes from before those.
         self._lock = threading.RLock()  # The state server's thread asks too.
 
-    def make(self, grads: ShardedGrads, hyperparameters: Any, signals: int) -> StepScale:
+    def make(self, grads: ShardedGrads, hyperparameters: Any, signals: int, merged: Any = None) -> StepScale:
         """The scale of the step that all ranks have agreed on. Collective."""
         if not self._on_device:
-            return HostScale(grads, hyperparameters, self._max_norm, signals)
+            return HostScale(grads, hyperparameters, self._max_norm, signals, merged)
         divisor, max_norm = grads.shards.common_divisor(), self._max_norm or math.inf
         signals = self._meet_stages(grads, signals)
         words = self._tally(grads)

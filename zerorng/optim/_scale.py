@@ -11,6 +11,7 @@ from zerorng._grads.queries import Norms
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._grads.shards import merge_powers
 from zerorng._ops.verdict import CLIP_EPSILON
+from zerorng._protocol.coordinator import Rider
 from zerorng.comm._device_values import Download
 from zerorng.optim import _tensor_parallel
 from zerorng.optim._tensor_parallel import NORM, Share
@@ -62,12 +63,14 @@ class HostScale:
 
     The norm counts each element once, and is exact up to its last square root, so any layout gives the same bits.
     Replicated gradients that differ within a tensor group are reconciled on the way. The replicas' mask of `signals`
-    rides along, to save a round trip.
+    rides along, to save a round trip. `merged` is the result of `norm_rider`, which saves another.
     """
 
-    def __init__(self, grads: ShardedGrads, hyperparameters: Any, max_norm: float | None, signals: int = 0) -> None:
+    def __init__(
+        self, grads: ShardedGrads, hyperparameters: Any, max_norm: float | None, signals: int = 0, merged: Any = None
+    ) -> None:
         divisor = grads.shards.common_divisor()
-        shares, self.signals = _measure(grads, hyperparameters, signals)
+        shares, self.signals = _measure(grads, hyperparameters, signals, merged)
         total = reduce(_ops.add_totals, [part for share in shares for part in (share.replicated, share.split)])
         if grads.comms.model is not None and not isinstance(total, float):  # A float is inf or NaN.
             if _tensor_parallel.reconcile(grads, shares):
@@ -97,17 +100,30 @@ class HostScale:
         return self._verdict
 
 
-def _measure(grads: ShardedGrads, hyperparameters: Any, signals: int) -> tuple[list[Share], int]:
+def norm_rider(grads: ShardedGrads, hyperparameters: Any) -> Rider:
+    """The replicas' part of a `HostScale`, to go with the request to step. A device would have to be waited for."""
+
+    def make() -> list[Any] | None:
+        is_wanted = grads.comms.data.size > 1 and grads.comms.device.type == "cpu"
+        if not is_wanted or (squares := grads.shards.squares_after(grads.log)) is None:
+            return None
+        return [squares.totals(), _tensor_parallel.fingerprints(grads, hyperparameters)[0]]
+
+    return Rider(make, _merge)
+
+
+def _merge(rows: list[Any]) -> list[Any]:
+    totals, digests = map(list, zip(*rows, strict=True))
+    return [*merge_powers(totals, 2), _tensor_parallel.digest(digests)]
+
+
+def _measure(grads: ShardedGrads, hyperparameters: Any, signals: int, merged: Any = None) -> tuple[list[Share], int]:
     """The share of every rank that holds a part of the model, each summed over its replicas; and all their signals."""
     comms = grads.comms
-    words = Download(grads.shards.squares().words, [comms.data], NORM).result()
     generators, *facts = _tensor_parallel.fingerprints(grads, hyperparameters)
-
-    def merge(rows: list[Any]) -> list[Any]:
-        totals, digests = map(list, zip(*rows, strict=True))
-        return [*merge_powers(totals, 2), _tensor_parallel.digest(digests)]
-
-    share = comms.data.reduce([_ops.totals_of(words.numpy()), generators], merge, NORM)
-    share += [*facts, signals]
+    if merged is None:
+        words = Download(grads.shards.squares().words, [comms.data], NORM).result()
+        merged = comms.data.reduce([_ops.totals_of(words.numpy()), generators], _merge, NORM)
+    share: list[Any] = [*merged, *facts, signals]
     rows = [share] if comms.model is None else comms.model.reduce(share, list, NORM)
     return [Share(*row[:-1]) for row in rows], reduce(or_, [row[-1] for row in rows])

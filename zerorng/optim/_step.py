@@ -14,7 +14,7 @@ from zerorng.optim import _drift, _heap, _stop
 from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._param_groups import check_group
 from zerorng.optim._runtime import Parts, Runtime
-from zerorng.optim._scale import StepScale
+from zerorng.optim._scale import StepScale, norm_rider
 from zerorng.optim._updaters.base import Operands
 from zerorng.rng import _hooks as rng_hooks
 
@@ -27,21 +27,24 @@ def step(runtime: Runtime) -> None:
     problem = _problem(runtime, parts)
     facts = {"error": problem} if problem else {"optimizer": parts.grads.optimizer_id, "hyperparameters": values}
     signals = _stop.caught() | (_NEWS if parts.watch.has_news else 0)
+    norm = norm_rider(parts.grads, values)
     try:
-        granted = cast(Step, parts.engine.barrier(Step(facts, signals), parts.comms.data))
+        granted = cast(Step, parts.engine.barrier(Step(facts, signals), parts.comms.data, norm))
     except GradientConflict as conflict:
         if f"{edits.MULTIPLY}(" in str(conflict) and (cause := parts.watch.explain_unequal_scaling()):
             raise GradientConflict(cause) from conflict
         raise
-    take_agreed_step(runtime, values, signals=granted.signals)
+    take_agreed_step(runtime, values, signals=granted.signals, norm=norm.result)
 
 
-def take_agreed_step(runtime: Runtime, hyperparameters: Any, *, has_joined: bool = False, signals: int = 0) -> None:
+def take_agreed_step(
+    runtime: Runtime, hyperparameters: Any, *, has_joined: bool = False, signals: int = 0, norm: Any = None
+) -> None:
     """All that comes after the agreement. A rank that has joined starts here."""
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
     with profiled("zerorng.norm"):
-        scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS)
+        scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS, norm)
     _stop.announce(scale.signals, parts.comms.topology)
     if not scale.is_known_to_skip():
         with profiled("zerorng.update_and_gather"):

@@ -67,14 +67,26 @@ class Channel:
             raise different_calls(reply[0])
         return reply[1]
 
+    def forestall(self, value: Any, result: Any, what: str) -> None:
+        """Take part in a `reduce` without waiting, on a rank that knows the `result` which its `value` leads to."""
+        endpoint = self.endpoint
+        endpoint.check()
+        with self.abort_on_error(what):
+            if self.group_rank != ROOT:
+                endpoint.ignore(range(1))
+                endpoint.post(ROOT, "data", [what, value])
+            elif self.size > 1:
+                endpoint.ignore(range(1, self.size))
+                endpoint.tell_others("data", [[[what, [], self.size]], result])
+
     def first(self, value: _Value | None, what: str) -> _Value | None:
         """The value of the first rank that has one."""
         found: _Value | None = self.reduce(value, lambda values: next(filter(None, values), None), what)
         return found
 
-    def distinct(self, value: Any, what: str, **how: Any) -> list[list[Any]]:
+    def distinct(self, value: Any, what: str) -> list[list[Any]]:
         """The distinct values, as `group_equal` gives them."""
-        return list(self.reduce(value, lambda values: group_equal(values, self.ranks), what, **how))
+        return list(self.reduce(value, lambda values: group_equal(values, self.ranks), what))
 
     def require_equal(self, value: Any, what: str, cure: str) -> None:
         """Raise on every rank unless all gave the same value."""

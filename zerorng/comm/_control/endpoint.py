@@ -7,7 +7,7 @@ import selectors
 import socket
 import threading
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +61,7 @@ class Endpoint:
         self._connections = connections  # by group rank
         self._changed = threading.Condition()  # Notified after every message.
         self._inbox: dict[int, deque[Any]] = defaultdict(deque)
+        self._unwanted: Counter[int] = Counter()  # How many of a sender's next data to drop.
         self._left: set[int] = set()
         self._waiting_for: str | None = None
         self._unfinished: str | None = None
@@ -136,6 +137,15 @@ class Endpoint:
 
         self.wait(poll, what, timeout_s)
         return received
+
+    def ignore(self, senders: range) -> None:
+        """Drop the next data from each of these group ranks, without waiting for it."""
+        with self._changed:
+            for sender in senders:
+                if self._inbox[sender]:
+                    self._inbox[sender].popleft()
+                else:
+                    self._unwanted[sender] += 1
 
     def pause(self, condition: Callable[[], bool], seconds: float) -> bool:
         """Block until a message makes `condition` true, a rank fails or the time is up. Returns the condition."""
@@ -301,6 +311,8 @@ class Endpoint:
     def _handle(self, sender: int, message: list[Any]) -> None:
         with self._changed:
             match message:
+                case ["data", _] if self._unwanted[sender]:
+                    self._unwanted[sender] -= 1
                 case ["data", data]:
                     self._inbox[sender].append(data)
                 case ["failed", *failure]:
