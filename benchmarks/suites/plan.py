@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
+import socket
 import time
+from collections import defaultdict
 
 import torch
 
@@ -13,12 +14,17 @@ from benchmarks.settings import Settings
 from examples.gpt.model import GPT, GPTConfig
 from zerorng._plan.chunks import plan_chunks
 from zerorng._plan.partition import assign
-from zerorng._protocol.decide import decide
+from zerorng._protocol.coordinator import Coordinator
 from zerorng._protocol.requests import Progress, Proposal, Step
-from zerorng.comm._control.differences import group_equal
+from zerorng.comm._control import wire
+from zerorng.comm._control.channel import Channel
+from zerorng.comm._control.endpoint import Endpoint
+from zerorng.comm._control.rounds import branches
+from zerorng.comm._control.wire import Connection
 from zerorng.comm._limits import default_chunk_bytes
-from zerorng.optim import _param_groups
+from zerorng.optim._param_groups import hyperparameters
 
+_ROUNDS = 20
 _COLUMNS = {
     "ranks": "{:,}",
     "chunks": "{:,}",
@@ -68,12 +74,31 @@ def _plan(numels: list[int], ranks: int, chunk_bytes: int) -> tuple[int, float, 
 
 
 def _agree(ranks: int) -> tuple[int, int, int, float]:
-    """Put every rank's request to step through the root's own code."""
+    """Put every rank's request to step through a real root, whose peers are the other ends of loopback connections.
+
+    The time is the least of several rounds, from the first request's arrival to the decision, system calls included.
+    """
     optimizer = torch.optim.AdamW([torch.zeros(1)])
-    values = _param_groups.hyperparameters(optimizer.param_groups, optimizer.defaults)
-    proposal = Proposal(Step({"optimizer": "1", "hyperparameters": values}), Progress(), {"1": []})
-    up = json.dumps(proposal.to_json())
-    start = time.perf_counter()
-    down = json.dumps(group_equal([json.loads(up) for _ in range(ranks)], tuple(range(ranks))))
-    decide(json.loads(down), proposal)
-    return len(up), len(down), (len(up) + len(down)) * (ranks - 1), 1000 * (time.perf_counter() - start)
+    step = Step({"optimizer": "1", "hyperparameters": hyperparameters(optimizer.param_groups, optimizer.defaults)})
+    call, cut = ["training", [Proposal(step, Progress(), {"1": []}).to_json(), None]], branches(ranks)
+    frames = {branch[0]: wire.encode(["batch", [[call, list(branch)]]]) for branch in cut}
+    frames = frames or dict.fromkeys(range(1, ranks), wire.encode(["data", call]))
+    with wire.listen("127.0.0.1") as listener:
+        peers = {peer: Connection(socket.create_connection(listener.getsockname())) for peer in frames}
+        accepted = {peer: Connection(listener.accept()[0]) for peer in frames}
+    # Members of branches have no more to do with the root in a round, so one connection stands for theirs.
+    root = Endpoint(tuple(range(ranks)), 0, "", defaultdict(lambda: next(iter(accepted.values())), accepted), 60.0)
+    times = []
+    for _ in range(_ROUNDS):
+        with root._changed:  # The listening thread starts on them when this ends.
+            for peer, frame in frames.items():
+                peers[peer].send(frame)
+            start = time.perf_counter()
+        Coordinator().agree(Channel(root), step, {"1": []}, None, None, None)
+        times.append(time.perf_counter() - start)
+        down = max(len(wire.encode(peer.receive())) for peer in peers.values())
+    root.close()
+    for connection in peers.values():
+        connection.close()
+    at_root = sum(map(len, frames.values())) + down * len(frames)
+    return len(wire.encode(["data", call])), down, at_root, 1000 * min(times)

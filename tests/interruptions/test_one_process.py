@@ -14,6 +14,7 @@ import torch
 import zerorng
 from tests.interruptions.inject import Injector
 from tests.interruptions.story import SCRIPTS, SEQUELS, SETUPS, Run, check_sequel
+from tests.twins import loss_of, mlp
 from zerorng import rng
 from zerorng._ops import backend
 
@@ -86,6 +87,35 @@ def test_an_interruption_at_any_point_leaves_what_torch_would(setup, how):
 def test_kernels_in_plain_torch_are_not_stopped_by_a_signal_and_tell_of_an_error(how):
     with backend.using("torch"):
         sweep("SGD", how, may_say=TORN if how == "error" else ())
+
+
+@pytest.mark.parametrize("how", ["error", "signal"])
+def test_a_model_with_two_optimizers_and_a_loose_layer_trains_on_after_an_interrupted_loop(how):
+    def train(model, optimizers, laps):
+        model.zero_grad()
+        for index in laps(2):
+            (loss_of(model, index) / (2 if laps is range else 1)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def interrupt(target):
+        model, injector = mlp(), Injector(how, target)
+        optimizers = [zerorng.optim.SGD(model[n].parameters(), lr=0.1, model=model) for n in (0, 2)]
+        optimizers.append(torch.optim.SGD(model[4].parameters(), lr=0.1))
+        train(model, optimizers, zerorng.microbatches)
+        error = injector.run(partial(train, model, optimizers, zerorng.microbatches))
+        plain = mlp()
+        plain.load_state_dict(model.state_dict())
+        train(plain, [torch.optim.SGD(plain.parameters(), lr=0.1)], range)
+        train(model, optimizers, zerorng.microbatches)
+        torch.testing.assert_close(
+            model.state_dict(), plain.state_dict(), msg=lambda text: f"{error!r} at {injector.points[target]}: {text}"
+        )
+        return injector.points
+
+    count = str(20 * int(POINTS)) if POINTS.isdigit() else POINTS
+    for target in choose(interrupt(None), random.Random(0), count, set()):
+        interrupt(target)
 
 
 def test_real_signals_at_random_moments():

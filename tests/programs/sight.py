@@ -88,8 +88,8 @@ class Sight:
 
         An edit that touches no sent gradient can't hold back a rank that is ahead, whose next one others may see.
         """
-        # A rank that edits a tensor which it has assigned sends it only after that, too late for a peer's earlier read.
-        if clears & self.assigned.union(*self.held) or names & self.assigned:
+        # A rank that edits sends the tensors that it has assigned only after that, too late for a peer's earlier read.
+        if clears & self.assigned.union(*self.held) or (names and self.assigned):
             self.more_to_come()
         is_sent_unevenly = len({frozenset(clears & seen) for seen in self.seen}) > 1
         surely_acts &= all(clears <= seen and names & seen for seen in self.seen)

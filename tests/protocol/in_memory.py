@@ -30,25 +30,20 @@ class MemoryEndpoint:
 
     def __init__(self, mail, group_rank):
         self.ranks, self.group_rank, self._mail = tuple(range(len(mail))), group_rank, mail
-        self._unwanted = [0] * len(mail)
+        self._others, self._unwanted = self.ranks[1:] if group_rank == 0 else self.ranks[:1], 0
 
-    def post(self, receiver, kind, data):
-        self._mail[self.group_rank][receiver].put(_through_json(data))
+    def submit(self, value):
+        for receiver in self._others:
+            self._mail[self.group_rank][receiver].put(_through_json(value))
 
-    def tell_others(self, kind, data):
-        for receiver in self.ranks[1:]:
-            self.post(receiver, kind, data)
+    def receive(self, what, timeout_s, gives_up):
+        for _ in range(1 + self._unwanted):
+            values = [self._mail[sender][self.group_rank].get(timeout=timeout_s) for sender in self._others]
+        self._unwanted = 0
+        return values
 
-    def receive(self, senders, what, timeout_s, gives_up):
-        for sender in senders:
-            while self._unwanted[sender]:
-                self._mail[sender][self.group_rank].get(timeout=timeout_s)
-                self._unwanted[sender] -= 1
-        return [self._mail[sender][self.group_rank].get(timeout=timeout_s) for sender in senders]
-
-    def ignore(self, senders):
-        for sender in senders:
-            self._unwanted[sender] += 1
+    def ignore(self):
+        self._unwanted += 1
 
     def _nothing(self, *_):
         """No rank dies here, and one that raises fails the test by itself."""

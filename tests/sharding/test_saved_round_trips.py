@@ -23,16 +23,21 @@ def test_a_second_gradient_on_one_rank_counts_after_the_others_have_left_backwar
         outputs = [checkpoint(model, inputs * n, use_reentrant=True) for n in (1, 2)] if who == odd else [model(inputs)]
         (sum(outputs).square().mean() * scale).backward()
 
-    twins = Twins()
-    twins.train(3)
-    for clear_first in (False, True, False):
+    for clear_first in (False, True):
+        twins = Twins()
+        twins.train(3)
         twins.backward(work)
+        assert bool(twins.optimizer._zerorng.parts().grads.pending) == (rank() == odd)
         dist.barrier()
         if clear_first:
             twins.both(lambda _, optimizer: optimizer.zero_grad())
             twins.backward(work)
         twins.both(lambda model, _: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01))
         twins.step()
+        twins.backward(work)
+        assert not twins.optimizer._zerorng.parts().grads.pending  # All ranks wait from then on.
+        twins.step()
+        twins.optimizer.close()
 
 
 @pytest.mark.parametrize("odd", [0, 1])

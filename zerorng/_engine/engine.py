@@ -63,7 +63,7 @@ class Engine:
         self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
         self.reductions = self.norm_reads = 0
         self._backward_ids: set[int] = set()
-        self._has_nested_passes = False  # As in reentrant checkpointing, where a parameter may get several gradients.
+        self._may_repeat = False  # Some rank has run a pass within another, as reentrant checkpointing does.
         self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
         self._pending_since = Progress()  # Where in the program the pending gradients were made.
         self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
@@ -260,11 +260,11 @@ class Engine:
             ctrl_c.forget()
             after_backward(self._backward_ended)
             self.scan()
-            self._has_nested_passes |= len(self._backward_ids) > 1
+            self._may_repeat |= len(self._backward_ids) > 1
         if self._reduction is None and grads.is_syncing and grads.is_attached:
             if self._read_ran_ahead and not any(each.log for each in self.grads):
                 warn(_RAN_AHEAD, speaker=True)
-            request = Reduce(self._expected(grads if is_reached else None))
+            request = Reduce(self._expected(grads if is_reached else None), self._may_repeat)
             self._reduction = self._start_reduction(*self._await_grant(request))
 
     def _expected(self, first: ShardedGrads | None) -> list[str]:
@@ -288,24 +288,32 @@ class Engine:
     def _finish_reduction(self) -> None:
         if self._reduction is not None:
             senders = [grads for grads in self.grads if grads.is_syncing]
-            self._reduction.finish(senders, expects_more=self._has_nested_passes)
+            self._reduction.finish(senders, expects_more=self._may_repeat)
             self._reduction = None
 
     def _send_pending(self, lone: LoneRead | None = None) -> None:
         while any(grads.pending or grads.loose.is_pending for grads in self.grads):
             self._reduction = self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since, lone=lone))
-            self._reduction.finish(self.grads, expects_more=self._has_nested_passes)
+            self._reduction.finish(self.grads, expects_more=self._may_repeat)
             self._reduction = None
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
         self.reductions += 1
-        channel, scheduled = self.channel, cast(Reduce, decision.request).optimizer_ids
+        channel, request = self.channel, cast(Reduce, decision.request)
+        self._may_repeat |= request.may_repeat
         with channel.abort_on_error(Reduce.call):
-            return Reduction(channel, shared, scheduled, decision.progress, self._watch)
+            return Reduction(channel, shared, request.optimizer_ids, decision.progress, self._watch)
 
-    def _await_grant(self, request: Request, **how: Any) -> tuple[Decision, _Shared]:
+    def _await_grant(
+        self,
+        request: Request,
+        at: Progress | None = None,
+        channel: Channel | None = None,
+        lone: LoneRead | None = None,
+        rider: Rider | None = None,
+    ) -> tuple[Decision, _Shared]:
         while True:
-            decision, shared = self._agree(request, **how)
+            decision, shared = self._agree(request, at, channel, lone, rider)
             if decision.is_granted:
                 return decision, shared
             self._serve(decision, shared)

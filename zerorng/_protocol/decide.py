@@ -73,7 +73,8 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
     if isinstance(request, Reduce):
         asked = [party.proposal.request for party in served if _is_granted(party.proposal, chosen)]
         wanted = {key for each in asked if isinstance(each, Reduce) for key in each.optimizer_ids}
-        request = Reduce([key for key in live if key in wanted])
+        may_repeat = any(isinstance(each, Reduce) and each.may_repeat for each in asked)
+        request = Reduce([key for key in live if key in wanted], may_repeat)
     is_unanimous = all(_is_granted(party.proposal, chosen) for party in parties)
     if isinstance(request, Step):  # A rank that has joined could not save with the others, so a stop waits for it.
         masks = [getattr(party.proposal.request, "signals", 0) for party in parties]

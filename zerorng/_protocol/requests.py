@@ -29,6 +29,7 @@ class Reduce:
     """A request to reduce-scatter a backward pass's gradients. These optimizers' chunks go out while it runs."""
 
     optimizer_ids: list[str]
+    may_repeat: bool = False  # The rank has had passes that can give a parameter several gradients.
     call = "backward()"
 
 

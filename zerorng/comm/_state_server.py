@@ -183,7 +183,7 @@ class StateServer:
         def is_over() -> bool:
             return not self.served or endpoint.failed or endpoint.root_is_gone
 
-        endpoint.tell_others("leaving")
+        endpoint.say_goodbye()
         for optimizer_id in list(self.served):
             self.release(optimizer_id)
         if not endpoint.pause(is_over, min(self._linger_s, 2.0)):

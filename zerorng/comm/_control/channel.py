@@ -53,13 +53,13 @@ class Channel:
             return _as_received(merge([_as_received(value)]))
         with self.abort_on_error(what):
             if self.group_rank != ROOT:
-                endpoint.post(ROOT, "data", call)
-                (reply,) = endpoint.receive(range(1), what, self.timeout_s, gives_up)
-            elif reply := endpoint.receive(range(1, self.size), what, self.timeout_s, gives_up):
+                endpoint.submit(call)
+                (reply,) = endpoint.receive(what, self.timeout_s, gives_up)
+            elif reply := endpoint.receive(what, self.timeout_s, gives_up):
                 calls = [_as_received(call), *reply]
                 names = group_equal([name for name, _ in calls], self.ranks)
                 reply = [names, merge([value for _, value in calls]) if len(names) == 1 else None]
-                endpoint.tell_others("data", reply)
+                endpoint.submit(reply)
                 reply = _as_received(reply)
         if not reply:
             raise Withdrawn
@@ -71,13 +71,10 @@ class Channel:
         """Take part in a `reduce` without waiting, on a rank that knows the `result` which its `value` leads to."""
         endpoint = self.endpoint
         endpoint.check()
-        with self.abort_on_error(what):
-            if self.group_rank != ROOT:
-                endpoint.ignore(range(1))
-                endpoint.post(ROOT, "data", [what, value])
-            elif self.size > 1:
-                endpoint.ignore(range(1, self.size))
-                endpoint.tell_others("data", [[[what, [], self.size]], result])
+        if self.size > 1:
+            with self.abort_on_error(what):
+                endpoint.ignore()
+                endpoint.submit([[[what, [], self.size]], result] if self.group_rank == ROOT else [what, value])
 
     def first(self, value: _Value | None, what: str) -> _Value | None:
         """The value of the first rank that has one."""

@@ -11,9 +11,13 @@ from zerorng._messages import name_ranks
 
 def group_equal(values: list[Any], ranks: tuple[int, ...]) -> list[list[Any]]:
     """The distinct values as `[value, its first few ranks, how many ranks]`, so the size does not grow with W."""
+    objects = dict(zip(map(id, values), values, strict=True))  # Ranks of one branch share one for equal values.
+    texts = {key: json.dumps(value) for key, value in objects.items()}
+    if len(set(texts.values())) == 1:
+        return [[values[0], list(ranks[:8]), len(values)]]
     groups: dict[str, list[Any]] = {}
     for value, rank in zip(values, ranks, strict=True):
-        group = groups.setdefault(json.dumps(value), [value, [], 0])
+        group = groups.setdefault(texts[id(value)], [value, [], 0])
         group[2] += 1
         if len(group[1]) < 8:
             group[1].append(rank)

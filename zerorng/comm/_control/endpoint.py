@@ -7,8 +7,8 @@ import selectors
 import socket
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from zerorng._compat import ctrl_c
@@ -18,8 +18,9 @@ from zerorng._errors import PeerError, PeerTimeoutError
 from zerorng._messages import logger, name_ranks
 from zerorng.comm._control import wire
 from zerorng.comm._control.roll_call import ROLL_CALL_S, RollCall, describe_lateness
+from zerorng.comm._control.rounds import ROOT as ROOT
+from zerorng.comm._control.rounds import Rounds, branches
 
-ROOT = 0  # The group rank that every other is connected to.
 POLL_S = 0.1
 PATIENCE_S = 45.0  # A wait that lasts longer is reported, and goes on.
 _FIRST_POLL_S = 0.005
@@ -58,11 +59,11 @@ class Endpoint:
         self.ranks, self.rank, self.group_rank = ranks, rank, ranks.index(rank)
         self.token, self.default_timeout_s = token, timeout_s
         self.closed = self.is_exiting = self.root_is_gone = False
-        self._connections = connections  # by group rank
-        self._changed = threading.Condition()  # Notified after every message.
-        self._inbox: dict[int, deque[Any]] = defaultdict(deque)
-        self._unwanted: Counter[int] = Counter()  # How many of a sender's next data to drop.
-        self._left: set[int] = set()
+        self._connections = connections  # by group rank; those within a branch carry only rounds
+        self._others = range(1, len(ranks)) if self.group_rank == ROOT else range(1)
+        self._changed = threading.Condition()  # Notified after every message but those that leave a round incomplete.
+        self._rounds = Rounds(self.group_rank, len(ranks), branches(len(ranks)), self._send)
+        self._left: dict[int, int] = {}  # with the rounds that each had done
         self._waiting_for: str | None = None
         self._unfinished: str | None = None
         self._roll_call = RollCall(ranks)
@@ -94,33 +95,36 @@ class Endpoint:
 
     def post(self, group_rank: int, *message: Any) -> None:
         """Send to one rank. A broken connection is left for the listening thread to report."""
-        if group_rank == self.group_rank:
-            self._handle(group_rank, list(message))
-        else:
-            self._send([group_rank], message)
+        self._send([group_rank], list(message))
 
     def tell_others(self, *message: Any) -> None:
-        """Send to every rank that this one is connected to."""
-        self._send(list(self._connections), message)
+        """Send from the root to every other rank, or from another to the root."""
+        self._send(self._others, list(message))
 
-    def receive(self, senders: range, what: str, timeout_s: float, gives_up: Callable[[], bool] | None) -> list[Any]:
-        """The next data from each of these group ranks.
+    def say_goodbye(self) -> None:
+        """Tell the peers that this rank will take part in no more rounds."""
+        self.tell_others("leaving", self._rounds.done)
 
-        Once it `gives_up`, the root returns nothing. Another rank asks the root for its own data back, and gets either
-        None or, if the root has used that already, the reply.
+    def submit(self, value: Any) -> None:
+        """Send this rank's value for the next round. The root's is its answer, and goes to all."""
+        with self._changed:
+            self._rounds.submit(value)
+
+    def receive(self, what: str, timeout_s: float, gives_up: Callable[[], bool] | None) -> list[Any]:
+        """The next round's values: at the root every other rank's, and elsewhere the root's answer.
+
+        Once it `gives_up`, the root returns nothing. Another rank asks the root for its own value back, and gets either
+        None or, if the root has used that already, the answer.
         """
-        missing, received = list(senders), list[Any]()
+        rounds, received = self._rounds, list[Any]()
         pause_s = _FIRST_POLL_S if gives_up else POLL_S
         lenient_until = time.monotonic() + (_LEAVING_S if gives_up else 0)
 
         def all_here() -> bool:
-            while missing and self._inbox[missing[-1]]:
-                missing.pop()
-            if not missing and not received:
-                missing.extend(sender for sender in senders if not self._inbox[sender])  # Some may have withdrawn.
-                received.extend(self._inbox[sender].popleft() for sender in (() if missing else senders))
+            if not received and rounds.is_complete:
+                received.extend(rounds.take())
             if not received and self._left and time.monotonic() >= lenient_until:
-                self._fail_if_left([sender for sender in missing if not self._inbox[sender]], what)
+                self._fail_if_left(what)
             return bool(received)
 
         def poll(_: float) -> bool:
@@ -132,20 +136,17 @@ class Endpoint:
                 return False
             gives_up = None
             if self.group_rank != ROOT:
-                self.post(ROOT, "withdraw")
+                with self._changed:
+                    rounds.withdraw()
             return self.group_rank == ROOT
 
         self.wait(poll, what, timeout_s)
         return received
 
-    def ignore(self, senders: range) -> None:
-        """Drop the next data from each of these group ranks, without waiting for it."""
+    def ignore(self) -> None:
+        """Drop what the next `receive` would give, without waiting for it."""
         with self._changed:
-            for sender in senders:
-                if self._inbox[sender]:
-                    self._inbox[sender].popleft()
-                else:
-                    self._unwanted[sender] += 1
+            self._rounds.ignore()
 
     def pause(self, condition: Callable[[], bool], seconds: float) -> bool:
         """Block until a message makes `condition` true, a rank fails or the time is up. Returns the condition."""
@@ -196,7 +197,7 @@ class Endpoint:
         def are_all_here() -> bool:
             if self.group_rank != ROOT:
                 return ROOT in self._left
-            return len(self._regrouping | self._left) == len(self.ranks)
+            return len(self._regrouping | self._left.keys()) == len(self.ranks)
 
         self.post(ROOT, "regroup")
         with self._changed:
@@ -232,7 +233,7 @@ class Endpoint:
         if self.closed:
             return
         self.closed = True
-        self.tell_others("leaving")
+        self.say_goodbye()
         self._publish(CLOSE)
         self._subscribers.clear()  # They refer back to this, and would keep their memory until a collection.
         if self._connections:
@@ -260,8 +261,8 @@ class Endpoint:
             self._is_beyond_repair = True
             self.tell_others("beyond repair")
 
-    def _fail_if_left(self, awaited: list[int], what: str) -> None:
-        if gone := [self.ranks[sender] for sender in self._left.intersection(awaited)]:
+    def _fail_if_left(self, what: str) -> None:
+        if gone := [self.ranks[sender] for sender, done in self._left.items() if self._rounds.is_missed(done)]:
             self.fail(
                 f"The program has ended on {name_ranks(gone)} while others wait for {what}. Make the same "
                 "calls on every rank; if data runs out early on some, train inside `with zerorng.join():`."
@@ -284,11 +285,14 @@ class Endpoint:
         for react in self._subscribers[event]:
             react(*arguments)
 
-    def _send(self, group_ranks: list[int], message: Any) -> None:
+    def _send(self, group_ranks: Sequence[int], message: list[Any]) -> None:
         frame = wire.encode(message)
         for group_rank in group_ranks:
-            with contextlib.suppress(OSError):
-                self._connections[group_rank].send(frame)
+            if group_rank != self.group_rank:
+                with contextlib.suppress(OSError):
+                    self._connections[group_rank].send(frame)
+        if self.group_rank in group_ranks:  # Last, since this rank may close as soon as it has its answer.
+            self._handle(self.group_rank, message)
 
     def _listen(self) -> None:
         with selectors.DefaultSelector() as selector:
@@ -310,26 +314,23 @@ class Endpoint:
 
     def _handle(self, sender: int, message: list[Any]) -> None:
         with self._changed:
+            if self._rounds.handle(sender, message):
+                if self._rounds.is_complete:
+                    self._changed.notify_all()
+                return
             match message:
-                case ["data", _] if self._unwanted[sender]:
-                    self._unwanted[sender] -= 1
-                case ["data", data]:
-                    self._inbox[sender].append(data)
                 case ["failed", *failure]:
                     self.fail(*failure)
                 case ["beyond repair"]:
                     self._give_up_repair()
                 case ["regroup"]:
                     self._regrouping.add(sender)
-                case ["leaving"]:
-                    self._left.add(sender)
-                case ["gone"]:
+                case ["leaving", done]:
+                    self._left[sender] = done
+                case ["gone"] if sender in self._others:
                     self.root_is_gone |= sender == ROOT
                     if sender not in self._left:
                         self.fail(f"The process of rank {self.ranks[sender]} died. {_AFTER_A_DEATH}")
-                case ["withdraw"] if self._inbox[sender]:
-                    self._inbox[sender].pop()
-                    self.post(sender, "data", None)
                 case ["roll_call"] if self._roll_call.start():
                     self.tell_others("where")
                     self.post(ROOT, "where")

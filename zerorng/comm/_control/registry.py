@@ -50,7 +50,7 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
         _opened[name, ranks] += 1
         key = f"zerorng/{name}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}/{_opened[name, ranks]}"
         rank, default_s = world()[0], default_timeout_s(job)
-        met = rendezvous.connect(default_store(), key, ranks, rank, timeout_s or default_s)
+        met = rendezvous.connect_with_branch(default_store(), key, ranks, rank, timeout_s or default_s)
         endpoint = _open[name, ranks] = Endpoint(ranks, rank, *met, default_s)
     return Channel(endpoint, timeout_s or _given_timeout_s)
 

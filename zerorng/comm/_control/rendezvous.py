@@ -13,6 +13,7 @@ from zerorng._messages import logger, name_ranks
 from zerorng.comm._control import wire
 from zerorng.comm._control.addresses import allowed_ports, reachable_address
 from zerorng.comm._control.endpoint import PATIENCE_S
+from zerorng.comm._control.rounds import branches
 from zerorng.comm._control.wire import Connection
 
 _ADVICE = (
@@ -21,6 +22,16 @@ _ADVICE = (
 )
 
 Met = tuple[str, dict[int, Connection]]  # The job's token, and this rank's connections by their peers' group ranks.
+
+
+def connect_with_branch(store: dist.Store, key: str, ranks: tuple[int, ...], rank: int, timeout_s: float) -> Met:
+    """As `connect`. In a large job the ranks of each branch then meet their leader, in the same way."""
+    token, connections = connect(store, key, ranks, rank, timeout_s)
+    branch = next((each for each in branches(len(ranks)) if ranks.index(rank) in each), range(0))
+    if len(branch) > 1:
+        _, near = connect(store, f"{key}/{branch.start}", ranks[branch.start : branch.stop], rank, timeout_s)
+        connections |= {branch[place]: connection for place, connection in near.items()}
+    return token, connections
 
 
 def connect(store: dist.Store, key: str, ranks: tuple[int, ...], rank: int, timeout_s: float) -> Met:
