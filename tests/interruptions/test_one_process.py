@@ -53,7 +53,7 @@ def choose(points, draws, count, seen):
     return numbers if count == "lines" else draws.sample(numbers, min(int(count), len(numbers)))
 
 
-def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS):
+def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS, files=("",)):
     """Interrupt each call at `count` points. What follows may raise an error with the words of `may_say`."""
     draws, failures, tried, told = random.Random(f"{setup} {how}"), [], 0, 0
     seen = collections.defaultdict(set)
@@ -62,6 +62,8 @@ def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS):
             listing = Injector(how)
             assert listing.run(partial(ready(setup, script, place, device).play, [script[place]])) is None
         for target in choose(listing.points, draws, count, seen[script[place]]):
+            if not listing.points[target].startswith(files):
+                continue
             run, injector, sequel = ready(setup, script, place, device), Injector(how, target), draws.choice(SEQUELS)
             error = injector.run(partial(run.play, [script[place]]))
             tried += error is not None
@@ -81,6 +83,13 @@ def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_an_interruption_at_any_point_leaves_what_torch_would(setup, how):
     sweep(setup, how, may_say=() if backend.native_available() or how == "signal" else TORN)
+
+
+@pytest.mark.skipif(not backend.native_available(), reason="only the native kernels write all or nothing")
+@pytest.mark.parametrize("setup", ["AdamW in bf16", "RMSprop in bf16"])
+def test_an_error_at_each_line_around_the_update_leaves_it_made_once_or_not_at_all(setup):
+    files = ("_ops/kernels", "comm/_transports", "optim/_updaters", "optim/_gather", "optim/_state.py")
+    sweep(setup, "error", "lines", calls=[(["backward", "step", "step"], 2)], files=files)
 
 
 @pytest.mark.parametrize("how", ["error", "signal"])

@@ -239,8 +239,11 @@ class Update:
         device = self.tables.params.device
         _check_array("pieces", pieces, _INT64, 5)
         if isinstance(self.scale, Scale) and (native := _native(device)):
-            native.update(self.for_native, pieces, torch.get_num_threads())
-            return
+            native.update(self.for_native, pieces, torch.get_num_threads())  # No line may follow: see `Alone`.
+        else:
+            self._launch(device, pieces)
+
+    def _launch(self, device: torch.device, pieces: Int64s) -> None:
         rule, tables, launcher = self.rule, self.tables, _launcher(device)
         sets = 1 if isinstance(self.scale, Scale) else self.scale.unknown + 1
         rows = self.coefficients[: len(self.coefficients) // sets].tolist()
