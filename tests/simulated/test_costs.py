@@ -108,7 +108,8 @@ def test_a_microbatches_loop_waits_once_for_each_recorded_tensor(records):
                 loop.record(loss=loss)
 
     counts = steady(loop=run_loop, step=lambda: (optimizer.step(), optimizer.zero_grad()))
-    assert_host_waits(counts, loop=4 // world() * records, step=0)
+    # With peers it first polls an event, so that a dead one can't hang the reads.
+    assert_host_waits(counts, loop=(4 // world() + (world() > 1)) * records, step=0)
 
 
 @on_simulated(4)
