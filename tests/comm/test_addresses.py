@@ -27,7 +27,7 @@ SRUN = {"MASTER_ADDR": "first", "SLURM_NNODES": "2"}
 
 
 @contextlib.contextmanager
-def host(environment, routed, interfaces=INTERFACES):
+def host(environment, routed, interfaces=INTERFACES, down=()):
     """A host from which every name is reached from the address `routed`."""
     entries = {
         name: [SimpleNamespace(family=socket.AF_INET6 if ":" in text else socket.AF_INET, address=text) for text in own]
@@ -35,7 +35,9 @@ def host(environment, routed, interfaces=INTERFACES):
     }
     with (
         mock.patch("psutil.net_if_addrs", lambda: entries),
-        mock.patch("psutil.net_if_stats", lambda: dict.fromkeys(interfaces, SimpleNamespace(isup=True))),
+        mock.patch(
+            "psutil.net_if_stats", lambda: {name: SimpleNamespace(isup=name not in down) for name in interfaces}
+        ),
         mock.patch.object(addresses, "_address_towards", lambda _: routed),
         mock.patch.dict(os.environ, environment, clear=True),
     ):
@@ -79,6 +81,12 @@ def test_nccl_socket_ifname_means_what_it_does_to_nccl(pattern, expected, routed
 def test_loopback_is_advertised_only_on_one_host(environment, routed, expected):
     with host(environment, routed):
         assert addresses.reachable_address() == expected
+
+
+def test_an_interface_that_seems_down_is_taken_only_by_name():
+    for environment, expected in [(SRUN, ETH), (SRUN | {"GLOO_SOCKET_IFNAME": "ib0"}, IB)]:
+        with host(environment, LO, down=["ib0"]):
+            assert addresses.reachable_address() == expected
 
 
 def test_an_ipv6_host_advertises_no_link_local_address():

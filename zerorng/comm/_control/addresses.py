@@ -16,10 +16,11 @@ _PORTS = "ZERORNG_PORTS"
 
 
 class _Address(NamedTuple):
-    """One address of an interface that is up."""
+    """One address of an interface."""
 
     interface: str
     text: str
+    is_up: bool  # The kernel reports a link's state late, so it only guides a choice.
 
 
 def reachable_address() -> str:
@@ -36,6 +37,7 @@ def reachable_address() -> str:
     first_host = (os.environ.get("MASTER_ADDR") or store_host()).strip("[]")
     routed = _address_towards(first_host or socket.gethostname()) or loopback
     outward = [each for each in own if not _is_loopback(each.text)]
+    outward = [each for each in outward if each.is_up] or outward
     chosen = [each.text for each in outward if _is_chosen_for_nccl(each.interface)]
     if not _is_loopback(routed):
         return chosen[0] if chosen and routed not in chosen else routed
@@ -70,12 +72,11 @@ def _own_addresses() -> list[_Address]:
     with contextlib.suppress(OSError):  # Some sandboxes can't say.
         down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
     return [
-        _Address(name, entry.address)
+        _Address(name, entry.address, name not in down)
         for family in (socket.AF_INET, socket.AF_INET6)
         for name in entries
         for entry in entries[name]
         if entry.family == family and not entry.address.startswith("fe80:")
-        if name not in down
     ]
 
 
