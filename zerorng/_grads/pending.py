@@ -67,7 +67,11 @@ class PendingGrads(dict[int, PendingGrad]):
         is_partial = param.placement == PARTIAL
         if hasattr(gradient, "placements"):
             wanted = param.tensor.placements  # type: ignore[attr-defined]
-            is_partial = len(wanted) == 1 and wanted[0].is_replicate() and gradient.placements[0].is_partial("sum")
+            is_partial = (
+                len(wanted) == 1
+                and wanted[0].is_replicate()
+                and getattr(gradient.placements[0], "reduce_op", None) == "sum"
+            )
             is_partial &= self._tensor_group is not None
             if not is_partial and gradient.placements != wanted:
                 gradient = gradient.redistribute(placements=wanted)
