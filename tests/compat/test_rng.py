@@ -3,6 +3,7 @@
 import hashlib
 
 import numpy as np
+import pytest
 import torch
 
 from zerorng._compat import autograd, compiler, cpu_generator, precision
@@ -43,6 +44,7 @@ def test_functions_outside_the_compiler_are_not_traced():
     assert seen == [False]
 
 
+@pytest.mark.skipif(not precision.fp32_precisions(), reason="torch 2.8 has only the older flags")
 def test_precisions_are_the_public_flags():
     before = precision.fp32_precisions()
     precision.set_fp32_precisions({("mkldnn", "conv"): "bf16"})

@@ -43,9 +43,12 @@ def _command():
     torch_folder = Path(torch.__file__).parent
     # conda keeps pybind11's headers in the environment's own folder.
     headers = [torch_folder / "include", sysconfig.get_path("include"), Path(sys.prefix, "include")]
+    # The pybind11 of torch 2.8 shares types only with modules that claim the ABI of torch's own compiler.
+    abi = getattr(torch._C, "_PYBIND11_BUILD_ABI", None)
     return [
         *["g++", "-std=c++20", "-O0", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "module.cpp"],
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *([f'-DPYBIND11_BUILD_ABI="{abi}"'] if abi else []),
         *[f"-isystem{folder}" for folder in headers],
         *[f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"],
     ]

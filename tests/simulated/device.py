@@ -8,6 +8,7 @@ import torch
 
 DEVICE = "sim"
 native = None  # The compiled module, once it is installed.
+_libraries = []  # A library's registrations end with it.
 
 
 def install(library):
@@ -19,6 +20,9 @@ def install(library):
     torch.utils.rename_privateuse1_backend(DEVICE)
     native.register(os.path.dirname(torch.__file__) + os.sep)
     torch._register_device_module(DEVICE, _device_module())
+    if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # as in torch 2.8
+        _libraries.append(torch.library.Library("_", "IMPL"))
+        _libraries[-1].fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
 
 
 def _device_module():

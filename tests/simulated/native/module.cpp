@@ -60,6 +60,7 @@ PYBIND11_MODULE(_simulated_device, module) {
         .def(py::init([](c10d::Backend* gloo, std::chrono::milliseconds timeout) {
             return c10::make_intrusive<Nccl>(c10::intrusive_ptr<c10d::Backend>::reclaim_copy(gloo), timeout);
         }))
+        .def("_set_default_timeout", &Nccl::setTimeout)
         .def_readonly("timeout", &Nccl::timeout)
         .def_property_readonly("is_aborted", [](const Nccl& self) { return self.is_aborted.load(); })
         .def_property_readonly("is_shut_down", [](const Nccl& self) { return self.is_shut_down.load(); });

@@ -57,7 +57,7 @@ class Nccl final : public c10d::Backend {
         : Backend(gloo->getRank(), gloo->getSize()), timeout(timeout), gloo_(std::move(gloo)), stream_(new_stream()) {}
 
     const std::string getBackendName() const override { return "nccl"; }
-    void setTimeout(std::chrono::milliseconds value) override { timeout = value; }
+    void setTimeout(std::chrono::milliseconds value) { timeout = value; }  // An override, except in torch 2.8.
     void abort() override { is_aborted = true; }
     void shutdown() override { is_shut_down = true; }
     void setSequenceNumberForGroup() override {}
