@@ -153,7 +153,7 @@ def _start_afresh(rank):
     zerorng.rng.reset()
     _layout.install(None)
     random.seed(100 + rank)
-    np.random.seed(100 + rank)
+    np.random.seed([100, rank])  # like the state that NumPy starts with, and unlike one that a program has set
     torch.set_rng_state(_UNSEEDED)
     torch.rand(1 + rank)
 
