@@ -201,3 +201,18 @@ def test_loops_keep_their_bits_after_one_that_only_some_ranks_began(mishap):
     optimizer.zero_grad()
     mishap(model, optimizer)
     assert gradient_of_a_loop(model, optimizer) == before
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+@on_ranks(1, 2)
+def test_a_loop_follows_zeros_that_a_new_optimizer_took_over(is_dropped):
+    model = mlp()
+    optimizers = [zerorng.optim.SGD(model.parameters(), lr=0.0)]
+    expected = gradient_of_a_loop(model, optimizers[0])
+    optimizers[0].zero_grad(set_to_none=False)
+    if is_dropped:
+        optimizers.clear()
+    optimizers.append(zerorng.optim.SGD(model.parameters(), lr=0.0))
+    for index in zerorng.microbatches(7):
+        loss_of(model, index).backward()
+    assert digest(map(optimizers[-1].full_grad, model.parameters())) == expected

@@ -16,7 +16,6 @@ from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
 from zerorng._messages import inform, warn
 from zerorng._ops import fast_paths
-from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.registry import default_timeout_s, open_channel, regroup_after_errors
 from zerorng.comm._limits import default_chunk_bytes, parse_timeout
@@ -36,7 +35,7 @@ from zerorng.optim._plain_steps import follow_plain_steps
 from zerorng.optim._replica import Replica, unheld
 from zerorng.optim._runtime import Config, Parts, Runtime
 from zerorng.optim._state import Entries, ShardedState
-from zerorng.optim._takeover import BUILD, take_over
+from zerorng.optim._takeover import BUILD, average_first_gradients, take_over
 from zerorng.optim._updaters.fused import FusedUpdater
 from zerorng.optim._updaters.torch_updater import TorchUpdater
 from zerorng.optim._watch import Watch, find_models
@@ -104,7 +103,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         if data.size > 1:
             follow_plain_steps()
         rng_hooks.optimizer_built(options.seed, channels.topology.layout)
-        engine.barrier(Barrier(BUILD), data)  # Averages any gradients that the parameters came with.
+        average_first_gradients(new, parts.grads, engine, BUILD)
     except BaseException:
         runtime.finalize()
         raise
@@ -127,7 +126,7 @@ def add_group(runtime: Runtime, append: Callable[[], None]) -> None:
         parts.torch_updater.truncate(first, len(parts.grads.params))
         raise
     _register(runtime, new, first_entries)
-    parts.engine.barrier(Barrier(_ADD), parts.comms.data)
+    average_first_gradients(new, parts.grads, parts.engine, _ADD)
 
 
 def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:

@@ -21,14 +21,15 @@ class EqualDraws:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._mark: Any = None
+        self._undrawn: set[str] = set()
 
     def step(self, number: int) -> None:
         """Collective at the second step."""
         if number == 1:
-            self._mark = rng_hooks.mark()
+            self._undrawn = rng_hooks.fingerprints_without_draws()
         elif number == 2:
-            state = None if rng_hooks.is_seeded() or not rng_hooks.has_drawn(self._mark) else rng_hooks.fingerprint()
+            now = None if rng_hooks.is_seeded() else rng_hooks.fingerprint()
+            state = None if now in self._undrawn else now
             if any(found and count > 1 for found, _, count in self._channel.distinct(state, _WHAT)):
                 warn_once(
                     "Replicas hold equal random states, so their dropout masks will be equal. Call "

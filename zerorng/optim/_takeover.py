@@ -1,13 +1,15 @@
-"""Handing parameters from an older optimizer to a newer one."""
+"""Handing parameters and their gradients to an optimizer, from an older one or from plain torch."""
 
 import torch
 
+from zerorng._compat.tensors import local_tensor
 from zerorng._engine.engine import Engine
 from zerorng._engine.registry import live_engines
-from zerorng._grads.params import PARTIAL
+from zerorng._grads.params import PARTIAL, ParamTable
 from zerorng._grads.queries import gather_values
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._plan.masks import where
+from zerorng._plan.masks import to_mask, where
+from zerorng._protocol.edits import ZERO, Edit
 from zerorng._protocol.requests import Barrier
 
 BUILD = "building the optimizer"
@@ -29,3 +31,21 @@ def take_over(tensors: list[torch.Tensor], newcomer: ShardedGrads, its_engine: E
             if param.placement == PARTIAL and tensor_channel is not None and tensor_channel.group_rank:
                 gradient.zero_()  # It is the tensor group's sum already, and will be summed again.
             param.tensor.grad = param.as_param(gradient.to(param.dtype))
+
+
+def average_first_gradients(new: ParamTable, grads: ShardedGrads, engine: Engine, call: str) -> None:
+    """Average the gradients that parameters came with. Zeros count as cleared, so a loop may follow. Collective."""
+    data = grads.comms.data
+    own = {each.index: _is_zero(gradient) for each in new if (gradient := each.tensor.grad) is not None}
+    engine.barrier(Barrier(call), data)
+    if zeros := data.reduce(list(own.items()), _zero_on_all, call):
+        grads.apply([Edit(ZERO, "", to_mask(zeros, len(grads.params)))])
+
+
+def _is_zero(gradient: torch.Tensor) -> bool:
+    return not local_tensor(gradient).to_dense().any()
+
+
+def _zero_on_all(by_rank: list[list[list[int]]]) -> list[int]:
+    pairs = [pair for own in by_rank for pair in own]
+    return sorted({index for index, _ in pairs} - {index for index, is_zero in pairs if not is_zero})

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from zerorng._compat import cpu_generator
 from zerorng._layout import Layout
 from zerorng._messages import warn
 from zerorng.rng import _forward, _generators
@@ -35,8 +36,8 @@ __all__ = [
     "declared_draws",
     "earlier_seed",
     "fingerprint",
+    "fingerprints_without_draws",
     "has_common_generators",
-    "has_drawn",
     "has_equal_masks",
     "is_seeded",
     "keeps_seed_against",
@@ -48,7 +49,6 @@ __all__ = [
     "loop_computed_with",
     "loop_finished",
     "loop_started",
-    "mark",
     "microbatch_started",
     "optimizer_built",
     "seed_and_clock",
@@ -222,14 +222,13 @@ def fingerprint() -> str:
     return derive(run.seed, run.clock, sorted(run.history.items()), sorted(tracker.positions().items()))[:16]
 
 
-def mark() -> _generators.TorchState:
-    """Where torch's generators stand, for `has_drawn`."""
-    return _generators.get_torch_state()
-
-
-def has_drawn(since: _generators.TorchState) -> bool:
-    """Whether torch's generators have drawn more than the seeds of a few DataLoader iterators."""
-    return any(_generators.moved_since(since, loaders=LOADERS_A_STEP))
+def fingerprints_without_draws() -> set[str]:
+    """What an unseeded `fingerprint` can be later if nothing is drawn but the seeds of a few DataLoader iterators."""
+    scratch, found = torch.Generator().set_state(torch.default_generator.get_state()), set()
+    for _ in range(LOADERS_A_STEP + 1):
+        found.add(_generators.torch_digest(scratch))
+        cpu_generator.draw_loader_seed(scratch)
+    return found
 
 
 def has_equal_masks() -> bool:
