@@ -84,7 +84,7 @@ def frozen_body():
 
 
 def test_a_frozen_body_that_only_rank_0_loaded_is_copied_and_costs_no_round_trip(play):
-    assert play(2, frozen_body) == [[4, 4, 4]] * 2
+    assert play(2, frozen_body) == [[2, 2, 2]] * 2
 
 
 def plain_body(set_to_none):

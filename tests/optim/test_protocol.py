@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import zerorng
 from tests.ranks import on_ranks
-from tests.twins import Twins, digest, loss_of, mlp, rank
+from tests.twins import Twins, loss_of, mlp, rank
 
 
 @on_ranks(2)
@@ -172,10 +172,12 @@ def test_phases_show_in_the_profiler():
 @on_ranks(2)
 def test_equal_generators_are_warned_of_once_and_left_alone():
     models = [mlp(), mlp()]
-    before = digest([torch.get_rng_state()])
+    plain = torch.Generator().set_state(torch.get_rng_state())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for model in models:
-            zerorng.optim.SGD(model.parameters(), lr=0.1).step()
+            optimizer = zerorng.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(2):
+                assert torch.equal(torch.rand(99), torch.rand(99, generator=plain))
+                optimizer.step()
     assert ["dropout masks" in str(w.message) for w in caught] == [True] * (rank() == 0)
-    assert digest([torch.get_rng_state()]) == before

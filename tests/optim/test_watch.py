@@ -376,4 +376,4 @@ def round_trips(is_frozen):
 
 @pytest.mark.parametrize("is_frozen", [True, False])
 def test_steady_steps_make_no_comparison(play, is_frozen):
-    assert play(2, round_trips, is_frozen) == [4 * 20] * 2
+    assert play(2, round_trips, is_frozen) == [2 * 20] * 2

@@ -5,7 +5,7 @@ from typing import Any
 
 from zerorng._compat.autograd import profiled
 from zerorng._errors import RankMismatchError
-from zerorng._protocol.decide import decide
+from zerorng._protocol.decide import are_one_proposal, decide
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Decision, Progress, Proposal, Read, Reduce, Request
 from zerorng.comm._control.channel import Channel
@@ -66,7 +66,7 @@ class Coordinator:
         def merge(rows: list[Any]) -> list[Any]:
             proposals, values = map(list, zip(*rows, strict=True))
             groups = group_equal(proposals, channel.ranks)
-            return [groups, rider.merge(values) if rider and len(groups) == 1 and None not in values else None]
+            return [groups, rider.merge(values) if rider and None not in values and are_one_proposal(groups) else None]
 
         value = None if rider is None else rider.make()
         own, self.fault = Proposal(request, at or self.progress, logs, self.fault, self._mishap), None

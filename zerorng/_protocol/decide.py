@@ -82,6 +82,18 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
     return Decision(request, progress, chosen.logs, _is_granted(own, chosen), is_unanimous)
 
 
+def are_one_proposal(distinct: list[list[Any]]) -> bool:
+    """Whether all ranks have proposed the same, whatever signals they have caught."""
+    if len(distinct) == 1:
+        return True
+    first, *others = (_without_signals(Proposal.from_json(row)) for row, _, _ in distinct)
+    return all(other == first for other in others)
+
+
+def _without_signals(proposal: Proposal) -> Proposal:
+    return proposal._replace(request=Step(proposal.request.facts)) if isinstance(proposal.request, Step) else proposal
+
+
 def _is_granted(own: Proposal, chosen: Proposal) -> bool:
     if own.request.call != chosen.request.call:
         return False

@@ -105,6 +105,7 @@ class StateServer:
             self._listener = wire.listen(reachable_address())
             self._alarm, self._bell = map(wire.track, socket.socketpair())
         self._reserve, self._replying = _Reserve(), threading.Lock()
+        self._callers: dict[socket.socket, threading.Thread] = {}  # with the thread that answers each
         self._thread = threading.Thread(target=self._run, name="zerorng-state", daemon=True)
         self._thread.start()
         endpoint.subscribe("release", self._count_release)
@@ -196,6 +197,10 @@ class StateServer:
         _servers.pop(self._endpoint, None)
         self._bell.close()
         self._thread.join(1.0)
+        for caller, thread in list(self._callers.items()):
+            with contextlib.suppress(OSError):
+                caller.shutdown(socket.SHUT_RD)  # One that has said nothing is not waited for.
+            thread.join(1.0)
         self._listener.close()
         self._reserve.release()
         self.served.clear()
@@ -208,7 +213,10 @@ class StateServer:
             while self._alarm.fileno() not in dict(poller.poll()):
                 try:
                     caller = wire.track(self._reserve.open(self._listener.accept)[0])
-                    threading.Thread(target=self._answer, args=(caller,), name="zerorng-state", daemon=True).start()
+                    thread = threading.Thread(target=self._answer, args=(caller,), name="zerorng-state", daemon=True)
+                    thread.start()
+                    self._callers = {each: its for each, its in self._callers.items() if its.is_alive()}
+                    self._callers[caller] = thread
                 except (OSError, RuntimeError):  # No descriptor, or no thread, just now.
                     time.sleep(POLL_S)
 
