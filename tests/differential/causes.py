@@ -57,11 +57,7 @@ CAUSES = [
     # So are masks that are equal on all replicas, though DDP's were too.
     Cause(
         "Replicas hold equal random states",
-        lambda script: (
-            script.seeding == "one seed"
-            and (script.dropout or script.noise == "torch")
-            and script.gives_seed == "no init"
-        ),
+        lambda script: script.seeding == "one seed" and script.dropout and script.gives_seed == "no init",
         set(),
         may_be_harmless=True,
     ),

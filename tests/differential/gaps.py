@@ -29,6 +29,12 @@ def _logs_gradients_that_thaw_and_nobody_holds(script):
     return is_loose and script.alone.startswith("logs") and not script.gives_model
 
 
+def _is_told_of_masks_that_are_not_equal(script):
+    is_unseeded = script.gives_seed == "no init" or script.inits_after_the_optimizer
+    stays_so = script.seeding == "one seed" and script.dropout and script.gives_seed == "no init"
+    return is_unseeded and script.seeding != "seed + rank" and not stays_so
+
+
 _DATA_LAST = (*(stage for stage in STAGES if stage != "data"), "data")
 GAPS = [
     Gap(
@@ -54,5 +60,11 @@ GAPS = [
         lambda script: script.buffers == "batch norm" and script.validates and not script.gives_model,
         Script(buffers="batch norm", validates=True),
         "silent: validation",
+    ),
+    Gap(
+        "equal masks are announced when the optimizer is built, though the script reseeds later or has no dropout",
+        _is_told_of_masks_that_are_not_equal,
+        Script(seeding="one seed, then seed + rank", dropout=True, gives_seed="no init"),
+        "false message: Replicas hold equal random states, so their dropout masks wi",
     ),
 ]

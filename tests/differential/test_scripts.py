@@ -68,7 +68,6 @@ def test_a_known_gap(judge, gap):
         (Script(buffers="running mean", accumulates="no_sync", gives_model=True), "matched"),
         (Script(holds="head", alone="logs norm"), "told"),
         (Script(frozen="body, at first", holds="head, body", ports_both=False), "told"),
-        (Script(seeding="one seed, then seed + rank", dropout=True, gives_seed="no init"), "matched"),
         (
             Script(
                 batches="sliced permutation",

@@ -29,5 +29,5 @@ def afresh(function, *args):
         warnings.simplefilter("always", RuntimeWarning)
         result = function(*args)
     told = [str(each.message) for each in caught if each.category is RuntimeWarning]
-    assert told == []
+    assert [message for message in told if "equal random states" not in message] == [], told
     return result

@@ -172,12 +172,10 @@ def test_phases_show_in_the_profiler():
 @on_ranks(2)
 def test_equal_generators_are_warned_of_once_and_left_alone():
     models = [mlp(), mlp()]
-    plain = torch.Generator().set_state(torch.get_rng_state())
+    before = digest([torch.get_rng_state()])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for model in models:
-            optimizer = zerorng.optim.SGD(model.parameters(), lr=0.1)
-            for _ in range(2):
-                assert torch.equal(torch.rand(99), torch.rand(99, generator=plain))
-                optimizer.step()
+            zerorng.optim.SGD(model.parameters(), lr=0.1).step()
     assert ["dropout masks" in str(w.message) for w in caught] == [True] * (rank() == 0)
+    assert digest([torch.get_rng_state()]) == before

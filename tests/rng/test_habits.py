@@ -178,24 +178,6 @@ def test_watching_permutations_changes_none():
     run_ranks(2, permutations_before_and_after_init)
 
 
-def unseeded(own_seed, dropout):
-    rng.reset()
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Dropout(dropout))
-    with heard() as notices:
-        optimizer = zerorng.optim.SGD(model.parameters())
-        torch.manual_seed(own_seed * dist.get_rank())
-        for _ in range(3):
-            loader(), model(torch.ones(4)).sum().backward(), optimizer.step()
-    optimizer.close()
-    return ["equal random states" in notice for notice in notices]
-
-
-def test_equal_masks_are_told_of_only_if_there_are_any(pool):
-    assert pool.run(unseeded, 1, 0.5) == pool.run(unseeded, 0, 0.0) == [[], []]
-    assert pool.run(unseeded, 0, 0.5) == [[True], []]
-
-
 def seed_plus_rank(draws):
     torch.manual_seed(3 + dist.get_rank())
     with heard() as notices:

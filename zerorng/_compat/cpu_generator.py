@@ -81,12 +81,7 @@ def is_past_loader_seeds(before: torch.Tensor, after: torch.Tensor, most: int) -
         return True
     scratch.set_state(before)
     for _ in range(most):
-        draw_loader_seed(scratch)
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=scratch)
         if bytes(position(scratch.get_state())) == wanted:
             return True
     return False
-
-
-def draw_loader_seed(generator: torch.Generator) -> None:
-    """Draw what making a DataLoader's iterator does."""
-    torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)

@@ -14,7 +14,7 @@ from zerorng._engine.registry import engine_for
 from zerorng._grads.comms import Channels, Comms, Traffic
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, SPLIT, ParamTable
-from zerorng._messages import inform, warn
+from zerorng._messages import inform, warn, warn_once
 from zerorng._ops import fast_paths
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.registry import default_timeout_s, open_channel, regroup_after_errors
@@ -102,7 +102,7 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         replica.add(known)
         if data.size > 1:
             follow_plain_steps()
-        rng_hooks.optimizer_built(options.seed, channels.topology.layout)
+        _start_randomness(options.seed, channels)
         average_first_gradients(new, parts.grads, engine, BUILD)
     except BaseException:
         runtime.finalize()
@@ -210,3 +210,13 @@ def _register(runtime: Runtime, new: ParamTable, first_entries: Entries) -> None
         parts.hooks.attach(new)
         parts.gather.extend(new)
         runtime.state.extend(new, first_entries)
+
+
+def _start_randomness(seed: int | None, channels: Channels) -> None:
+    rng_hooks.optimizer_built(seed, channels.topology.layout)
+    states = channels.data.distinct(None if rng_hooks.is_seeded() else rng_hooks.fingerprint(), BUILD)
+    if any(state and count > 1 for state, _, count in states):
+        warn_once(
+            "Replicas hold equal random states, so their dropout masks will be equal. Call "
+            "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
+        )

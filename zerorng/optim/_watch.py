@@ -13,9 +13,9 @@ from zerorng._grads.comms import Channels
 from zerorng._messages import warn
 from zerorng.optim._buffers import is_statistic
 from zerorng.optim._drift import quick_checksum
+from zerorng.optim._early_copies import EarlyCopies
 from zerorng.optim._model import Model
 from zerorng.optim._replica import is_averaged, unheld
-from zerorng.optim._set_up import EarlyCopies, EqualDraws
 
 _WHAT = "a comparison of the replicas' models"
 _SURE_STEPS = (1, 2)
@@ -108,7 +108,6 @@ class Watch:
         self._has_idled = False  # A plain optimizer has stepped with a learning rate of 0, which parts nothing.
         self.has_news = False  # A plain optimizer has begun to train since the comparisons ended.
         self._buffer_sums = {key: quick_checksum(buffer) for key, (_, buffer) in self._named_buffers().items()}
-        self._equal_draws = EqualDraws(channels.data) if channels.data.size > 1 else None
         known = [param for model in [*found, self._given] for param in model.parameters().values()]
         tensors = list({id(tensor): tensor for tensor in own + known}.values())
         self._copies = EarlyCopies(tensors, channels.data) if is_wanted else None
@@ -136,9 +135,9 @@ class Watch:
 
     def step(self, number: int, any_has_news: bool, *, has_shown_norms: bool) -> None:
         """Compare the replicas, if this step is due for it. Collective."""
-        for check in (self._equal_draws, self._copies):
-            if check is not None:
-                check.step(number)
+        if self._copies is not None:
+            copies, self._copies = self._copies, None
+            copies.tell()
         if not any_has_news and (not self._due or number < self._due[0]):
             return
         self._due, self.has_news = [due for due in self._due if due > number], False

@@ -129,9 +129,9 @@ def key_torch(key: str, initial_seed: int, device_key: str) -> None:
         device.seed(as_seed(device_key))
 
 
-def torch_digest(cpu: torch.Generator = torch.default_generator) -> str:
+def torch_digest() -> str:
     """A digest of where torch's generators stand. Device generators live on the host, so nothing synchronises."""
-    digest = hashlib.sha256(cpu_generator.position(cpu.get_state()))
+    digest = hashlib.sha256(cpu_generator.position(torch.default_generator.get_state()))
     if (device := accelerator()) is not None and device.is_running():
         state = device.get_state()
         digest.update(str(state).encode() if isinstance(state, int) else state.numpy().data)

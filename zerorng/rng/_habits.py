@@ -43,7 +43,7 @@ _THREADS = (
     "{}. Matrix products on the CPU round differently with other thread counts, so zerorng.microbatches() can't keep "
     "the same bits. Give every rank and every launch one OMP_NUM_THREADS, or call zerorng.init(deterministic=True)."
 )
-LOADERS_A_STEP = 4  # whose iterators' seeds are not taken for dropout
+_LOADERS_A_STEP = 4  # whose iterators' seeds are not taken for dropout
 
 
 class Habits:
@@ -100,7 +100,7 @@ class Habits:
         before, self._at_stock_step = self._at_stock_step, _generators.get_torch_state()
         if before is None or (state := tracker.tokens.named()) is None or state.masks is None:
             return
-        on_cpu, on_device = _generators.moved_since(before, loaders=LOADERS_A_STEP)
+        on_cpu, on_device = _generators.moved_since(before, loaders=_LOADERS_A_STEP)
         if on_device or (run.draws is None and (on_cpu or state.masks.made)):
             self._tell("stock", _STOCK)
 

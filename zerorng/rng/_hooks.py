@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from zerorng._compat import cpu_generator
 from zerorng._layout import Layout
 from zerorng._messages import warn
 from zerorng.rng import _forward, _generators
 from zerorng.rng._given import given
-from zerorng.rng._habits import LOADERS_A_STEP, habits
+from zerorng.rng._habits import habits
 from zerorng.rng._keys import check_count, check_seed, derive
 from zerorng.rng._ranks import call_before_collectives
 from zerorng.rng._run import Draws, Run, check_draws
@@ -36,7 +35,6 @@ __all__ = [
     "declared_draws",
     "earlier_seed",
     "fingerprint",
-    "fingerprints_without_draws",
     "has_common_generators",
     "has_equal_masks",
     "is_seeded",
@@ -220,15 +218,6 @@ def fingerprint() -> str:
     if (run := tracker.run) is None:
         return _generators.torch_digest()
     return derive(run.seed, run.clock, sorted(run.history.items()), sorted(tracker.positions().items()))[:16]
-
-
-def fingerprints_without_draws() -> set[str]:
-    """What an unseeded `fingerprint` can be later if nothing is drawn but the seeds of a few DataLoader iterators."""
-    scratch, found = torch.Generator().set_state(torch.default_generator.get_state()), set()
-    for _ in range(LOADERS_A_STEP + 1):
-        found.add(_generators.torch_digest(scratch))
-        cpu_generator.draw_loader_seed(scratch)
-    return found
 
 
 def has_equal_masks() -> bool:

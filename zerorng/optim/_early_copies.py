@@ -1,40 +1,18 @@
-"""Two mistakes of a script's set-up that can be told from a harmless one only once training has begun."""
+"""Finding a copy of the model that differs between replicas, because it was made too early."""
 
 from typing import Any
 
 import torch
 
 from zerorng._compat.modules import live_modules, own_parameters
-from zerorng._messages import warn, warn_once
+from zerorng._messages import warn
 from zerorng.comm._control.channel import Channel
 from zerorng.optim._drift import quick_checksum
 from zerorng.optim._model import Named
 from zerorng.optim._replica import is_averaged, unheld
-from zerorng.rng import _hooks as rng_hooks
 
 _WHAT = "a comparison of the replicas' set-up"
 _SAMPLED_MATRICES = 8
-
-
-class EqualDraws:
-    """The check that replicas which zerorng has not seeded don't make the same draws at every step."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._undrawn: set[str] = set()
-
-    def step(self, number: int) -> None:
-        """Collective at the second step."""
-        if number == 1:
-            self._undrawn = rng_hooks.fingerprints_without_draws()
-        elif number == 2:
-            now = None if rng_hooks.is_seeded() else rng_hooks.fingerprint()
-            state = None if now in self._undrawn else now
-            if any(found and count > 1 for found, _, count in self._channel.distinct(state, _WHAT)):
-                warn_once(
-                    "Replicas hold equal random states, so their dropout masks will be equal. Call "
-                    "zerorng.init(seed=...) before building the model, or pass seed= to the optimizer."
-                )
 
 
 class EarlyCopies:
@@ -50,10 +28,8 @@ class EarlyCopies:
         self._channel, self._own = channel, set(map(id, tensors))
         self._before = [(tensor.shape, quick_checksum(tensor)) for tensor in sample]
 
-    def step(self, number: int) -> None:
-        """Collective at the first step. The second replica looks, and only if its weights were replaced."""
-        if number != 1:
-            return
+    def tell(self) -> None:
+        """Warn if there is one, at the first step. Collective. The second replica looks, if its weights changed."""
         first = self._channel.first([checksum for _, checksum in self._before], _WHAT) or []
         replaced = {checksum: shape for shape, checksum in self._before if checksum not in [None, *first]}
         if replaced and self._channel.group_rank == 1 and (holder := self._holder_of(replaced)) is not None:
