@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import zerorng
 from tests.ranks import on_ranks
-from tests.twins import Twins, loss_of, mlp, rank
+from tests.twins import Twins, digest, loss_of, mlp, rank
 
 
 @on_ranks(2)
