@@ -137,21 +137,29 @@ def test_ranks_may_make_unequal_passes_and_reach_different_parameters(play):
     play(3, unequal_work)
 
 
-def only_the_head_is_cleared(goes_on):
+def only_the_head_is_cleared(then):
     """Rank 0 clears before it hears of rank 1's pass, which makes the body's first gradient."""
     pair = Pair()
     pair.backward(loss=lambda net, *labels: net[4](batch(labels, shape=(5, 13))).square().mean())
     pair.backward([1])
     for optimizer in pair.optimizers[:2]:
         optimizer.zero_grad()
-    if goes_on:
+    if then == "a pass":
         pair.backward()
-    pair.step()
+    elif then == "close":
+        pair.head.close()
+    elif then == "a new group":
+        pair.head.add_param_group({"params": pair.model[0].weight})
+        torch.testing.assert_close(pair.head.full_grad(pair.model[0].weight), pair.plain[0].weight.grad)
+    if then in ("a pass", "a step"):
+        pair.step()
+    else:
+        torch.testing.assert_close(pair.model[2].weight.grad, pair.plain[2].weight.grad)
 
 
-@pytest.mark.parametrize("goes_on", [False, True])
-def test_a_peers_gradient_outlasts_a_clear_of_other_parameters(play, goes_on):
-    play(3, only_the_head_is_cleared, goes_on)
+@pytest.mark.parametrize("then", ["a step", "a pass", "a new group", "close"])
+def test_a_peers_gradient_outlasts_a_clear_of_other_parameters(play, then):
+    play(3, only_the_head_is_cleared, then)
 
 
 def edited_early(edit):

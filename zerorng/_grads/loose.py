@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -143,7 +143,7 @@ class LooseGrads:
         names, is_taking, self._in_doubt, self._has_left_out = sorted(self._in_doubt), self._has_left_out, set(), False
         if witness is None:
             return
-        own = {name: gradient for name in names if (gradient := self._settled(name)) is not None}
+        own = {name: cast(torch.Tensor, self._settled(name)) for name in names if self._fate(name) != "none"}
         for name in own if is_taking else ():
             self._settle(name, None)
         for name, total in self._add_up(own if witness == data.group_rank else {}, {}, None):

@@ -147,6 +147,7 @@ class Runtime:
         else:
             with contextlib.suppress(PeerError):
                 parts.engine.barrier(Barrier(_CLOSE), parts.comms.data)
+                parts.grads.loose.resolve_doubts()
                 self.history.catch_up()
         self.detach(_CLOSED)
         self.lifecycle.advance(Status.CLOSED, _CLOSED)

@@ -18,6 +18,8 @@ BUILD = "building the optimizer"
 def take_over(tensors: list[torch.Tensor], newcomer: ShardedGrads, its_engine: Engine) -> None:
     """Detach older optimizers that hold any of `tensors`. The gradients that they have go back into `.grad`."""
     wanted = set(map(id, tensors))
+    for grads in its_engine.grads:
+        grads.loose.resolve_doubts()
     for engine, grads in [(each, grads) for each in live_engines() for grads in each.grads]:
         if grads is newcomer or not any(id(param.tensor) in wanted for param in grads.params):
             continue
