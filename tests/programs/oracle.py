@@ -39,6 +39,11 @@ class Oracle(Player):
     def sources_of(self, which=None):
         return set().union(*(self.sources[name] for name in self.with_gradient(which)))
 
+    def taken_over(self, name):
+        """A gradient that comes with its parameter counts as a plain pass's, unless it is all zeros."""
+        gradient = self.weights[name].grad
+        self.sources[name] = {"plain"} if gradient is not None and gradient.any() else set()
+
     def is_mixed(self, which):
         return len(self.sources_of(which)) > 1
 
@@ -180,7 +185,7 @@ class Oracle(Player):
         self.saved.pop(which, None)
         if self.weights[name].grad is not None:  # Each rank still has its own part of this gradient.
             self.sight.unseen(name)
-            self.sources[name] = {"plain"}
+            self.taken_over(name)
             self._rounds([name])
 
     def load(self, which):
@@ -192,7 +197,7 @@ class Oracle(Player):
         self._rounds(self.names(which) if recipe else self.with_gradient(which))
         super().replace(which, recipe, how)
         for name in self.names(which):
-            self.sources[name] = {"plain"}
+            self.taken_over(name)
         self.sight.meet(self.with_gradient())
         self.sight.assign(self.with_gradient(which))
 
