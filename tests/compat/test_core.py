@@ -1,5 +1,7 @@
 """What zerorng assumes of torch's private interfaces."""
 
+import gc
+import weakref
 from datetime import timedelta
 
 import torch
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.ranks import on_ranks
 from zerorng._compat import autograd, callers, distributed, optimizers
+from zerorng._compat.modules import live_modules
 
 
 def test_the_end_of_the_outermost_backward_and_what_it_reaches():
@@ -58,3 +61,16 @@ def test_groups():
     assert distributed.listed_group_count() == 2 and distributed.group_timeout(group) == timedelta(weeks=1)
     dist.broadcast(value := torch.tensor(dist.get_rank()), group_src=0, group=group)
     assert value.item() == 1
+
+
+def test_the_search_for_modules_keeps_nothing_alive():
+    gc.collect()
+    gc.disable()
+    try:
+        module, other = torch.nn.Sequential(), torch.nn.Parameter(torch.ones(1))
+        references = [weakref.ref(module), weakref.ref(other)]
+        assert any(found is module for found in live_modules())
+        del module, other
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

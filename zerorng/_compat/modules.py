@@ -60,5 +60,8 @@ def live_modules() -> list[torch.nn.Module]:
         classes.add(kind := unvisited.pop())
         unvisited += type.__subclasses__(kind)
     # All in one call of C code: a thread that ran while the list exists would fail to resize a tuple that is in it.
-    objects, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
+    # The list has itself and its iterators in it, so it is emptied, or it would keep everything until a collection.
+    objects: list[Any] = []
+    fill = map(objects.extend, itertools.starmap(gc.get_objects, [()]))
+    found = itertools.compress(objects, map(classes.__contains__, map(type, objects)))
+    return list(itertools.chain(filter(None, fill), found, filter(None, map(list.clear, [objects]))))
