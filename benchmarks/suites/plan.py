@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 import socket
+import statistics
 import time
 from collections import defaultdict
 
@@ -24,7 +26,7 @@ from zerorng.comm._control.wire import Connection
 from zerorng.comm._limits import default_chunk_bytes
 from zerorng.optim._param_groups import hyperparameters
 
-_ROUNDS = 20
+_ROUNDS = 200
 _COLUMNS = {
     "ranks": "{:,}",
     "chunks": "{:,}",
@@ -76,12 +78,13 @@ def _plan(numels: list[int], ranks: int, chunk_bytes: int) -> tuple[int, float, 
 def _agree(ranks: int) -> tuple[int, int, int, float]:
     """Put every rank's request to step through a real root, whose peers are the other ends of loopback connections.
 
-    The time is the least of several rounds, from the first request's arrival to the decision, system calls included.
+    The time is the median of many rounds, from the first request's arrival to the decision, system calls included.
     """
     optimizer = torch.optim.AdamW([torch.zeros(1)])
     step = Step({"optimizer": "1", "hyperparameters": hyperparameters(optimizer.param_groups, optimizer.defaults)})
     call, cut = ["training", [Proposal(step, Progress(), {"1": []}).to_json(), None]], branches(ranks)
-    frames = {branch[0]: wire.encode(["batch", [[call, list(branch)]]]) for branch in cut}
+    text = json.dumps(call, separators=(",", ":"))
+    frames = {branch[0]: wire.encode(["batch", [[text, list(branch)]]]) for branch in cut}
     frames = frames or dict.fromkeys(range(1, ranks), wire.encode(["data", call]))
     with wire.listen("127.0.0.1") as listener:
         peers = {peer: Connection(socket.create_connection(listener.getsockname())) for peer in frames}
@@ -101,4 +104,4 @@ def _agree(ranks: int) -> tuple[int, int, int, float]:
     for connection in peers.values():
         connection.close()
     at_root = sum(map(len, frames.values())) + down * len(frames)
-    return len(wire.encode(["data", call])), down, at_root, 1000 * min(times)
+    return len(wire.encode(["data", call])), down, at_root, 1000 * statistics.median(times)

@@ -64,7 +64,7 @@ class Coordinator:
         """Make a request, as of now or of the earlier point `at`, in one round trip. All ranks raise, or none."""
 
         def merge(rows: list[Any]) -> list[Any]:
-            proposals, values = map(list, zip(*rows, strict=True))
+            proposals, values = [row[0] for row in rows], [row[1] for row in rows]
             groups = group_equal(proposals, channel.ranks)
             return [groups, rider.merge(values) if rider and None not in values and are_one_proposal(groups) else None]
 

@@ -1,7 +1,9 @@
 """Comparing what ranks say, so that all raise when one refuses its input or when they differ."""
 
 import contextlib
+import itertools
 import json
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +13,9 @@ from zerorng._messages import name_ranks
 
 def group_equal(values: list[Any], ranks: tuple[int, ...]) -> list[list[Any]]:
     """The distinct values as `[value, its first few ranks, how many ranks]`, so the size does not grow with W."""
-    objects = dict(zip(map(id, values), values, strict=True))  # Ranks of one branch share one for equal values.
+    # Ranks in branches share one object for equal values, so the root mostly has its own and one other.
+    is_shared = all(map(operator.is_, values[1:], itertools.repeat(values[-1])))
+    objects = {id(value): value for value in ([values[0], values[-1]] if is_shared else values)}
     texts = {key: json.dumps(value) for key, value in objects.items()}
     if len(set(texts.values())) == 1:
         return [[values[0], list(ranks[:8]), len(values)]]

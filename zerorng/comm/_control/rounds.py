@@ -41,6 +41,7 @@ class Rounds:
         self._branch = next((branch for branch in cut if group_rank in branch), None)
         self._relay = _Relay(self._branch, send) if self._branch and self._branch[0] == group_rank else None
         self._empty = len(self.senders)  # inboxes
+        self._parsed: dict[str, Any] = {}  # Branches mostly send the same text, and then share one value.
 
     @property
     def is_complete(self) -> bool:
@@ -70,10 +71,12 @@ class Rounds:
         values = list(map(deque.popleft, inboxes))
         self._empty = len(inboxes) - sum(map(bool, inboxes))
         self.done -= values[0] is None
+        self._parsed.clear()
         return values
 
     def ignore(self) -> None:
         """Drop every sender's next value, now or when it comes."""
+        self._parsed.clear()
         for sender in self.senders:
             if inbox := self._inboxes[sender]:
                 inbox.popleft()
@@ -91,8 +94,10 @@ class Rounds:
             case ["data", value]:
                 self._deliver([sender if self._is_root else ROOT], value)
             case ["batch", groups]:
-                for value, members in groups:
-                    self._deliver(members, value)
+                for text, members in groups:
+                    if text not in self._parsed:
+                        self._parsed[text] = json.loads(text)
+                    self._deliver(members, self._parsed[text])
             case ["withdraw", member]:
                 if inbox := self._inboxes[member]:
                     inbox.pop()
@@ -111,8 +116,8 @@ class Rounds:
             if unwanted[sender]:
                 unwanted[sender] -= 1
             else:
-                filled += not inboxes[sender]
-                inboxes[sender].append(value)
+                filled += not (inbox := inboxes[sender])
+                inbox.append(value)
         self._empty -= filled
 
 
@@ -143,9 +148,9 @@ class _Relay:
         return True
 
 
-def _merged(values: dict[int, Any]) -> list[list[Any]]:
-    """Each distinct value, and the members that sent it."""
-    groups: dict[str, list[Any]] = {}
+def _merged(values: dict[int, Any]) -> list[tuple[str, list[int]]]:
+    """Each distinct value as JSON, and the members that sent it."""
+    groups = defaultdict(list)
     for member, value in values.items():
-        groups.setdefault(json.dumps(value), [value, []])[1].append(member)
-    return list(groups.values())
+        groups[json.dumps(value, separators=(",", ":"))].append(member)
+    return list(groups.items())

@@ -138,7 +138,7 @@ class Connection:
 
     def receive_ready(self) -> list[Any]:
         """The messages that are complete after one read of a socket that is known to be readable."""
-        data = self.socket.recv(1 << 16)
+        data = os.read(self.socket.fileno(), 1 << 16)  # `recv` would poll first, since there is a timeout.
         if not data:
             raise ConnectionResetError("the connection was closed")
         self._unread += data
@@ -147,7 +147,7 @@ class Connection:
             end = _LENGTH.size + _LENGTH.unpack_from(self._unread)[0]
             if len(self._unread) < end:
                 break
-            messages.append(json.loads(self._unread[_LENGTH.size : end]))
+            messages.append(json.loads(self._unread[_LENGTH.size : end].decode()))
             del self._unread[:end]
         return messages
 
