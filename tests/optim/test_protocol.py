@@ -101,7 +101,8 @@ def test_close_releases_threads_descriptors_and_memory(transport):
         if rank() == 0:
             assert len(optimizer.state_dict()["state"]) == 6
         optimizer.close(), optimizer.close()
-        assert resources() == before and model[0].weight.grad is None
+        assert (now := resources()) == before, (now, before)
+        assert model[0].weight.grad is None
     with pytest.raises(RuntimeError, match="closed"):
         optimizer.step()
 

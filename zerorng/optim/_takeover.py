@@ -40,7 +40,10 @@ def average_first_gradients(new: ParamTable, grads: ShardedGrads, engine: Engine
     data = grads.comms.data
     own = {each.index: _is_zero(gradient) for each in new if (gradient := each.tensor.grad) is not None}
     engine.barrier(Barrier(call), data)
-    if zeros := data.reduce(list(own.items()), _zero_on_all, call):
+    zeros = data.reduce(list(own.items()), _zero_on_all, call)
+    if (tensor_channel := grads.comms.tensor) is not None:  # A rank's zeros may be its part of the tensor group's sum.
+        zeros = tensor_channel.reduce(zeros, lambda rows: sorted(set(rows[0]).intersection(*rows)), call)
+    if zeros:
         grads.apply([Edit(ZERO, "", to_mask(zeros, len(grads.params)))])
 
 
