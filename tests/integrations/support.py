@@ -1,8 +1,10 @@
 """Importing a framework takes seconds, so each file runs all its scenarios in one pair of ranks."""
 
+import copy
 import functools
 import itertools
 import os
+import pickle
 import random
 import signal
 import warnings
@@ -14,6 +16,9 @@ import torch.distributed as dist
 
 from tests.ranks import run_ranks
 from zerorng import rng
+
+# Hugging Face's libraries read these when they are imported. TRL would otherwise report every trainer to a server.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 
 class Scenarios:
@@ -40,7 +45,7 @@ def _play(together, alone, folder):
     rank = dist.get_rank()
     job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}  # The group exists, so nothing connects.
-    os.environ.update({name: str(value) for name, value in job.items()}, OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    os.environ.update({name: str(value) for name, value in job.items()}, OMP_NUM_THREADS="1")
     results = {}
     for function in together:
         rng.reset()
@@ -90,6 +95,25 @@ def signal_in_forward(model, rank, number):
 
 def weights_of(model):
     return {name: value.detach().clone() for name, value in model.state_dict().items()}
+
+
+def assert_plain(model, loss_of):
+    """The model, a copy and a pickled one all train alike with a stock optimizer, with no other rank taking part."""
+    for name, param in model.named_parameters():
+        assert param.grad is None and not param._backward_hooks and not param._post_accumulate_grad_hooks, name
+    for module in model.modules():
+        assert not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+        assert not type(module).__module__.startswith("zerorng")
+    before, trained = weights_of(model), []
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
+        loss_of(each.eval()).backward()
+        assert {type(param.grad) for param in each.parameters() if param.requires_grad} == {torch.Tensor}
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+        each.zero_grad()
+        trained.append(weights_of(each))
+    torch.testing.assert_close(trained, trained[:1] * 3, rtol=0, atol=0)
+    assert any(not torch.equal(before[name], value) for name, value in trained[0].items())
+    model.train().load_state_dict(before)
 
 
 def state_numel(optimizer):

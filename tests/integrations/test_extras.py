@@ -7,13 +7,13 @@ import pytest
 
 from tests.ranks import run_ranks
 
-FRAMEWORKS = ("transformers", "accelerate", "lightning")
+FRAMEWORKS = ("transformers", "accelerate", "lightning", "pytorch_lightning")
 
 
 def import_without_frameworks():
     importlib.import_module("zerorng.integrations")
     loaded, errors = [name for name in FRAMEWORKS if name in sys.modules], {}
-    sys.modules.update(dict.fromkeys(FRAMEWORKS))
+    sys.modules.update(dict.fromkeys([*FRAMEWORKS, "lightning_fabric"]))
     for name in FRAMEWORKS:
         try:
             importlib.import_module(f"zerorng.integrations.{name}")
@@ -26,7 +26,10 @@ def test_frameworks_are_optional():
     [(loaded, errors)] = run_ranks(1, import_without_frameworks)
     assert loaded == []
     for name in FRAMEWORKS:
-        assert errors[name].endswith(f'needs the package {name}. In a clone of zerorng, run: pip install ".[{name}]"')
+        package = name.replace("pytorch_lightning", "lightning_fabric")
+        assert errors[name].endswith(
+            f'needs the package {package}. In a clone of zerorng, run: pip install ".[{name}]"'
+        )
 
 
 def import_after_losing_methods():

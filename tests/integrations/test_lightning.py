@@ -290,6 +290,7 @@ def afterwards(folder):
     saved = torch.load(folder / "after.ckpt", weights_only=True)["optimizer_states"][0]["state"]
     found["saved"] = sum(state["momentum_buffer"].numel() for state in saved.values())
     if trainer.is_global_zero:
+        support.assert_plain(model, lambda each: each.net(torch.ones(4, 5)).sum())
         model.net(torch.randn(4, 5)).sum().backward()
         found["alone"] = model.net.head.bias.grad.tolist()
     trainer.validate(model, DataLoader(regression_data(8), batch_size=4), verbose=False)

@@ -1,6 +1,7 @@
 """zerorng's Trainer against Transformers' own, which uses DDP."""
 
 import contextlib
+import copy
 import itertools
 import json
 import signal
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import zerorng
 from tests.integrations import support
 from tests.integrations.support import refusal
 
@@ -250,6 +252,115 @@ def between(folder):
 def test_splits_and_models_made_between_two_trainers_are_equal_on_all_ranks(results):
     first, second = results["between"]
     assert first == second
+
+
+def loss_of(model, number=0):
+    return model(**{name: value[None] for name, value in sentences()[number].items()}).loss
+
+
+def go_on_after_train(folder, stock, **way):
+    """What scripts do with a trainer that has finished."""
+    trainer = build(folder, stock, max_steps=2, **way)
+    run(trainer)
+    model, optimizer, found = trainer.model, trainer.optimizer, {}
+    if dist.get_rank() == 1 and not stock:
+        # Accelerate leaves its autocast around `forward`, with or without zerorng, and a pickle loses that.
+        support.assert_plain(model, torch.autocast("cpu", enabled=trainer.args.bf16)(loss_of))
+    if dist.get_rank() == 0:
+        found["state"] = copy.deepcopy(optimizer.state_dict()["state"])
+    found["evaluated"] = trainer.evaluate()["eval_loss"]
+    trainer.save_model(folder)
+    dist.barrier()
+    found["saved"] = support.weights_of(type(model).from_pretrained(folder))
+    found["again"] = run(trainer)["weights"]
+
+    optimizer.param_groups[0]["lr"] = optimizer.param_groups[1]["lr"] = 0.01
+    trainer.accelerator.backward(loss_of(trainer.model_wrapped, dist.get_rank()))
+    found["norm"] = trainer.accelerator.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    return found | {"by hand": support.weights_of(model)}
+
+
+AFTERWARDS = {
+    "adamw": {},
+    "the script's optimizer": {"extras": lambda model: two_groups_without_embedding(model)},
+    "bf16": SGD | {"bf16": True, "learning_rate": 0.0},  # In 16 bits, runs that learn part ways.
+}
+
+
+def two_groups_without_embedding(model):
+    groups = [{"params": part.parameters()} for part in (model.transformer.h, model.transformer.ln_f)]
+    return {"optimizers": (torch.optim.SGD(groups, lr=0.1, momentum=0.9), None)}
+
+
+@scenarios.on_two_ranks
+def afterwards(folder):
+    return {
+        name: [go_on_after_train(folder / f"after-{number}-{stock}", stock, **way) for stock in (False, True)]
+        for number, (name, way) in enumerate(AFTERWARDS.items())
+    }
+
+
+@pytest.mark.parametrize("name", AFTERWARDS)
+def test_after_train_the_model_is_plain_and_the_trainer_goes_on_as_the_stock_one(results, name):
+    for runs in results["afterwards"]:
+        torch.testing.assert_close(*runs[name], rtol=1e-5, atol=1e-6)
+
+
+@scenarios.on_two_ranks
+def taken_back(folder):
+    def finished():
+        trainer = build(folder / "again", **SGD, max_steps=1, lr_scheduler_type="constant")
+        trainer.train()
+        return trainer
+
+    @support.with_warnings
+    def step_by_hand(prepare):
+        trainer = finished()
+        plain = copy.deepcopy(trainer.model)
+        ((loss_of(plain, 0) + loss_of(plain, 1)) / 2).backward()
+        torch.optim.SGD(plain.parameters(), lr=SGD["learning_rate"]).step()
+        prepare(trainer.optimizer)
+        loss_of(trainer.model, dist.get_rank()).backward()
+        trainer.optimizer.step()
+        torch.testing.assert_close(support.weights_of(trainer.model), support.weights_of(plain))
+        return {}
+
+    found = {"late": step_by_hand(lambda _: None), "early": step_by_hand(zerorng.shard)}
+    first = finished()
+    second = build(folder / "again", **SGD, max_steps=1, extras=lambda _: {"model": first.model})
+    second.train()
+    with torch.no_grad():
+        for param in first.model.parameters():
+            param.add_(dist.get_rank())
+    found["in turns"] = run(first)
+    first.optimizer.optimizer.close()
+    support.assert_plain(first.model, loss_of)
+
+    failing = build(folder / "again", **SGD, max_steps=2)
+    hook = failing.model.transformer.wte.weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        failing.train()
+    hook.remove()
+    support.assert_plain(failing.model, loss_of)
+    return found | {"retried": run(failing), "unfailed": run(build(folder / "again", **SGD, max_steps=2))}
+
+
+def test_a_step_by_hand_after_train_is_averaged_and_says_if_that_came_late(results):
+    found = results["taken_back"][0]
+    assert sum("are averaged only now" in warning for warning in found["late"]["warnings"]) == 1
+    assert not any("averaged" in warning for warning in found["early"]["warnings"])
+
+
+def test_two_trainers_take_turns_with_a_model_that_ranks_changed_in_between(results):
+    first, second = (found["in turns"] for found in results["taken_back"])
+    support.assert_equal_weights(first, second)
+    assert not any("differs between replicas" in warning for warning in first["warnings"])
+
+
+def test_a_train_that_failed_in_backward_leaves_a_plain_model_and_can_be_repeated(results):
+    for found in results["taken_back"]:
+        support.assert_equal_weights(found["retried"], found["unfailed"])
 
 
 class Regression(support.Net):

@@ -13,7 +13,7 @@ class Status(enum.IntEnum):
 
 
 class Lifecycle:
-    """An optimizer's status, and the reason for it in the user's words. It never goes back."""
+    """An optimizer's status, and the reason for it in the user's words. Only a pause is ever taken back."""
 
     def __init__(self) -> None:
         self.status, self.reason = Status.ACTIVE, ""
@@ -21,6 +21,9 @@ class Lifecycle:
     def advance(self, status: Status, reason: str) -> None:
         if status > self.status:
             self.reason, self.status = reason, status
+
+    def reactivate(self) -> None:
+        self.status, self.reason = Status.ACTIVE, ""
 
     def require(self, at_worst: Status) -> None:
         if self.status > at_worst:

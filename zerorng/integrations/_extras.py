@@ -31,10 +31,11 @@ def overriding(cls: _Class) -> _Class:
     """Refuse a subclass of a framework's class if that has lost a method which the subclass overrides.
 
     The framework would no longer call it, and might train with DDP or without zerorng. A method counts as an override
-    if it is public, or calls the one of its own name.
+    if it is public, or calls the one of its own name. The framework's class is the last base, after any mixins.
     """
-    (base,) = cls.__bases__
-    methods = {name: inspect.unwrap(value) for name, value in vars(cls).items() if inspect.isfunction(value)}
+    base = cls.__bases__[-1]
+    members = [pair for own in cls.__mro__ if own not in base.__mro__ for pair in vars(own).items()]
+    methods = {name: inspect.unwrap(value) for name, value in members if inspect.isfunction(value)}
     overrides = [
         name for name, method in methods.items() if not name.startswith("_") or name in method.__code__.co_names
     ]

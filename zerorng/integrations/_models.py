@@ -30,13 +30,19 @@ class TrainedModels:
         self._models: dict[int, nn.Module] = {}
         self._stand_ins: dict[int, torch.optim.Optimizer] = {}
 
+    @property
+    def stand_ins(self) -> list[torch.optim.Optimizer]:
+        return list(self._stand_ins.values())
+
     def add(self, model: nn.Module) -> None:
         bare = uncompiled(model)
         self._models[id(bare)] = bare
 
     def shard(self, optimizer: torch.optim.Optimizer) -> None:
         """Shard this very optimizer, so that its schedulers go on working."""
-        models = [model for model in self._models.values() if _steps(optimizer, model)]
+        if _access.is_sharded(optimizer):
+            _access.resume(optimizer, is_new_run=True)
+        models = [model for model in self._models.values() if steps(optimizer, model)]
         shard(optimizer, model=models, broadcast_buffers=self._broadcast_buffers, **self._options)
         shard(optimizer, model=[])  # The framework would have shared nothing else, so nothing else is compared.
 
@@ -44,7 +50,7 @@ class TrainedModels:
         """Do for every model what these sharded optimizers don't do yet. Call it again when there are more."""
         optimizers = list(optimizers)
         for key, model in self._models.items():
-            steppers = [optimizer for optimizer in optimizers if _steps(optimizer, model)]
+            steppers = [optimizer for optimizer in optimizers if steps(optimizer, model)]
             for optimizer in steppers:
                 shard(optimizer, model=model, broadcast_buffers=self._broadcast_buffers)
             if steppers and key in self._stand_ins:
@@ -66,6 +72,7 @@ class TrainedModels:
             return shard(optimizer, model=model, broadcast_buffers=self._broadcast_buffers, **options)
 
 
-def _steps(optimizer: torch.optim.Optimizer, model: nn.Module) -> bool:
+def steps(optimizer: torch.optim.Optimizer, model: nn.Module) -> bool:
+    """Whether the optimizer holds any of the model's parameters."""
     own = set(map(id, model.parameters()))
     return any(id(param) in own for group in optimizer.param_groups for param in group["params"])

@@ -18,6 +18,7 @@ from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
 from zerorng.integrations._seeding import start_streams, start_training
+from zerorng.optim import _access
 from zerorng.optim._join import join
 from zerorng.optim._sharded import ShardedOptimizer
 
@@ -105,6 +106,12 @@ class Accelerator(accelerate.Accelerator):
         self._cover_models()
         return prepared
 
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """As in Accelerate. After a Trainer's `train()`, it first has the optimizers take their models back."""
+        for optimizer in self._sharded_optimizers() + self._trained.stand_ins:
+            _access.resume(optimizer)
+        super().backward(loss, **kwargs)
+
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         """As in Accelerate. A sampler that shuffles with a global generator gives all ranks one order.
 
@@ -165,10 +172,16 @@ class Accelerator(accelerate.Accelerator):
             self._is_seeded = True
 
     def _cover_models(self) -> None:
-        if self._is_preparing:
-            return
-        optimizers = [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]
-        self._trained.introduce(optimizers)
+        if not self._is_preparing:
+            self._trained.introduce(self._sharded_optimizers())
+
+    def _hand_models_back(self, *, is_collective: bool) -> None:
+        """Leave the models to plain torch until the optimizers, or `backward`, are used again."""
+        for optimizer in self._sharded_optimizers() + self._trained.stand_ins:
+            _access.pause(optimizer, is_collective=is_collective)
+
+    def _sharded_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]
 
 
 def _unwrap(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -113,15 +113,18 @@ class Trainer(transformers.Trainer):
         return super().create_optimizer(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        """As in Transformers. It leaves no sharded gradient behind, since a model can't be moved with one."""
+        """As in Transformers. Afterwards the model is plain torch, until this trainer or its optimizer is used."""
+        result = None
         try:
-            return super().train(*args, **kwargs)
+            result = super().train(*args, **kwargs)
+            return result
         finally:
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, SaveOnSignal):  # No event tells it of an exception.
                     callback._close()
             if self.model is not None:
                 self.model.zero_grad()
+            self.accelerator._hand_models_back(is_collective=result is not None)
 
     def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
         """The Trainer skips `prepare` for a model that an earlier `evaluate` or `train` has compiled."""

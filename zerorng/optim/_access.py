@@ -7,7 +7,7 @@ import torch
 from zerorng._engine.registry import live_engines
 from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ParamTable
-from zerorng.optim import _build, _param_groups, _state_dict
+from zerorng.optim import _build, _param_groups, _pause, _state_dict
 from zerorng.optim._param_groups import Group
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
@@ -20,6 +20,11 @@ from zerorng.optim._state_format import StateFormat
 def is_sharded(value: Any) -> bool:
     """Whether this is a sharded optimizer, or a framework's proxy for one. The other functions take either."""
     return _find(value) is not None
+
+
+def is_training(optimizer: Any) -> bool:
+    """Whether it still has its parameters' gradients."""
+    return _runtime(optimizer).lifecycle.status is Status.ACTIVE
 
 
 def config(optimizer: Any) -> Config:
@@ -55,6 +60,16 @@ def detach(optimizer: Any, reason: str) -> None:
     _runtime(optimizer).detach(reason)
 
 
+def pause(optimizer: Any, *, is_collective: bool) -> None:
+    """As `detach`, until `resume` or the optimizer's next use. It waits for the other ranks if it `is_collective`."""
+    _pause.pause(_runtime(optimizer), is_collective=is_collective)
+
+
+def resume(optimizer: Any, *, is_new_run: bool = False) -> None:
+    """End a `pause`, if there is one, on every rank. A new run starts from the first replica's weights."""
+    _pause.resume(_runtime(optimizer), is_new_run=is_new_run)
+
+
 def leave_device(optimizer: Any, reason: str) -> None:
     """As `detach`, and free the accelerator's memory. No rank may read the gradient afterwards."""
     _runtime(optimizer).leave_device(reason)
@@ -62,7 +77,7 @@ def leave_device(optimizer: Any, reason: str) -> None:
 
 def add_model(optimizer: Any, model: Any, broadcast_buffers: Any) -> None:
     """Give an optimizer the options `model` and `broadcast_buffers` after it was built. Every rank must call it."""
-    _build.add_model(_runtime(optimizer), model, broadcast_buffers)
+    _build.add_model(_pause.resume(_runtime(optimizer)), model, broadcast_buffers)
 
 
 def shortest_timeout_s() -> float | None:

@@ -30,15 +30,15 @@ class Replica:
         self._looks_left = 0  # for buffers: at once, and at the first step, since a forward pass may register some
         self._reductions_at_first_copy: int | None = None  # until the second
 
-    def add(self, model: Model) -> None:
+    def add(self, model: Model, *, copies: bool = True) -> None:
         """Take on modules that `describe` has shown to be alike on all ranks, and copy the first one's. Collective."""
         self.model = Model(self.model.members + model.members)
         if not self.model.members:
             return
         params, loose = self.model.parameters(), self._grads.loose
-        if self._comms.data.size > 1:
+        self._looks_left = 2 if self._comms.data.size > 1 else 0
+        if self._comms.data.size > 1 and copies:
             copy_tensors([tensor for _, tensor in sorted(unheld(params).items())], self._comms, 0)
-            self._looks_left = 2
             self._reductions_at_first_copy = None
             self._share_buffers()
             self._reductions_at_first_copy = self._engine.reductions

@@ -81,6 +81,7 @@ class Runtime:
     lifecycle: Lifecycle
     _parts: Parts | None
     history: StepHistory = field(default_factory=StepHistory)
+    _may_resume: bool = False
 
     def __post_init__(self) -> None:
         runtimes.add(self)
@@ -102,6 +103,19 @@ class Runtime:
         """Let go of the parameters without waiting. The state can still be saved."""
         if self._parts is not None:
             self._parts.engine.detach(self._parts.grads, reason)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is detached only until it is next used. `_pause.py` has the rest."""
+        return self._may_resume and self.lifecycle.status is Status.DETACHED
+
+    def pause(self, reason: str) -> None:
+        self.detach(reason)
+        self._may_resume = True
+
+    def resume(self, parts: Parts) -> None:
+        self._parts, self._may_resume = parts, False
+        self.lifecycle.reactivate()
 
     def leave_device(self, reason: str) -> None:
         """As `detach`, and give up the accelerator's memory. The state goes to the host, where it can still be saved.

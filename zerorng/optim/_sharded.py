@@ -19,6 +19,7 @@ from zerorng._compat.optimizers import state_dict_hooks
 from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
 from zerorng.optim import _build, _state_dict, _step
+from zerorng.optim._pause import resume
 from zerorng.optim._report import StepReport
 from zerorng.optim._runtime import Runtime
 
@@ -117,11 +118,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. Every rank must call it."""
-        loss = None
+        runtime, loss = resume(self._zerorng), None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        _step.step(self._zerorng)
+        _step.step(runtime)
         return loss
 
     @outside_compiler
@@ -138,6 +139,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, and copy its weights from the first replica. Every rank must call it."""
+        resume(self._zerorng)
         append = functools.partial(super().add_param_group, param_group)
         if self._zerorng.config.topology.layout.world_size == 1:
             undisturbed(_build.add_group, self._zerorng, append)
@@ -151,7 +153,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         It saves traffic on slow links. It costs 4 bytes a parameter on every rank, and the rounding then depends
         on the number of replicas.
         """
-        with self._zerorng.parts().grads.no_sync():
+        with resume(self._zerorng).parts().grads.no_sync():
             yield
 
     @outside_compiler
@@ -160,7 +162,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone: the others answer at their next backward or step.
         """
-        parts = self._zerorng.parts()
+        parts = resume(self._zerorng).parts()
         for own in parts.grads.params:
             if own.tensor is param:
                 gradient = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, own.index))
@@ -173,7 +175,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone, as for `full_grad`.
         """
-        parts = self._zerorng.parts()
+        parts = resume(self._zerorng).parts()
         norms = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, norm_order=float(norm_type)))
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
         present = itertools.compress(parts.grads.params, norms.present)

@@ -1,0 +1,66 @@
+"""Handing a model back to plain torch between two stretches of training, with the optimizer's state kept in place."""
+
+import dataclasses
+
+from zerorng._engine.hooks import GradHooks
+from zerorng._grads.lifecycle import Status
+from zerorng._messages import warn
+from zerorng._protocol.requests import Barrier
+from zerorng.comm._bounded import Collectives
+from zerorng.optim._late_weights import mend_late_weights
+from zerorng.optim._replica import Replica
+from zerorng.optim._runtime import Runtime
+from zerorng.optim._takeover import average_first_gradients, take_over
+
+_RESUME = "using the optimizer again after train()"
+_PAUSED = "The train() that this optimizer belonged to has ended. Call zerorng.shard(optimizer) on every rank first."
+_LATE = (
+    "After train() the model is plain torch, so these gradients were each rank's own, and are averaged only now. Any "
+    "clipping, or a microbatches() loop, has missed that. Call zerorng.shard(trainer.optimizer) on every rank before "
+    "the backward pass."
+)
+
+
+def pause(runtime: Runtime, *, is_collective: bool) -> None:
+    """Take the hooks off the parameters until `resume`. If all ranks come here, the gradient's memory is freed too."""
+    if runtime.lifecycle.status is not Status.ACTIVE:
+        return
+    parts = runtime.parts()
+    if is_collective:
+        parts.engine.barrier(Barrier("the end of train()"), parts.comms.data)
+    runtime.pause(_PAUSED)
+    if is_collective:
+        parts.gather.free()
+        parts.grads.shards.free()
+
+
+def resume(runtime: Runtime, *, is_new_run: bool = False) -> Runtime:
+    """Have a paused optimizer take its parameters again. Collective, if it is paused.
+
+    A new run starts from the first replica's weights, and no gradient. Otherwise it writes only to weights that differ
+    between replicas, so it may come between a forward and a backward pass.
+    """
+    if not runtime.is_paused:
+        return runtime
+    old, params = runtime.parts(Status.DETACHED), runtime.state.params
+    engine, comms, tensors = old.engine, old.comms, [param.tensor for param in params]
+    engine.barrier(Barrier(_RESUME), comms.data)
+    hooks = GradHooks(engine, comms, runtime.lifecycle)
+    take_over(tensors, hooks.grads, engine)
+    parts = dataclasses.replace(old, hooks=hooks, grads=hooks.grads, replica=Replica(engine, hooks.grads))
+    runtime.resume(parts)
+    hooks.attach(params)
+    engine.register(parts.grads)
+    parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, comms.data.timeout_s)
+    parts.server.release(old.grads.optimizer_id)
+    if is_new_run:
+        Collectives(comms.data, comms.chunk_bytes).broadcast(tensors, 0)
+        for tensor in tensors:
+            tensor.grad = None
+    parts.replica.add(old.replica.model, copies=is_new_run)
+    if not is_new_run:
+        mend_late_weights(parts)
+    if any(tensor.grad is not None for tensor in tensors):
+        warn(_LATE)
+    average_first_gradients(params, parts.grads, engine, _RESUME)
+    return runtime
