@@ -11,7 +11,7 @@ CORE = ("_plan", "_protocol", "_grads", "_engine", "optim", "comm", "rng")
 # Attributes of torch's and Python's objects, which are there to be assigned to.
 FOREIGN = {"grad", "grad_dtype", "data", "atexit", "allow_tf32", "__class__"}
 # The public tables of a torch optimizer and of os, and the dicts of a value that is being filled in.
-OPEN_CONTAINERS = {"state", "param_groups", "sharded", "whole", "environ"}
+OPEN_CONTAINERS = {"state", "param_groups", "sharded", "whole", "kept", "environ"}
 
 
 def nodes(paths, *kinds):

@@ -134,8 +134,8 @@ def test_an_update_that_fails_on_one_rank_stops_all():
     twins.train(1)
     twins.backward()
     if rank() == 1:
-        twins.optimizer.state[twins.model[0].weight]["exp_avg"] = torch.zeros(131, 7)
-    with pytest.raises((ValueError, zerorng.PeerError), match="this rank holds a slice"):
+        twins.optimizer.state[twins.model[0].weight]["exp_avg"] = torch.zeros(7, 131)
+    with pytest.raises((ValueError, zerorng.PeerError), match="must have the parameter's shape"):
         twins.optimizer.step()
     for use in (twins.optimizer.step, twins.optimizer.state_dict):
         with pytest.raises(RuntimeError, match="half updated"):

@@ -118,8 +118,8 @@ class Capture:
                     self.fragments.append(Fragment(tensor_id, start, stop, tensor.detach()))
                 if start == 0 or not param.shape.numel():
                     entries.append([key, self._describe(tensor_id, tensor.dtype, param.tensor)])
-            if start == 0 and (part.whole or part.sharded):
-                whole = values.encode(part.whole, name, self._hold, ("state", index))["dict"]
+            if start == 0 and (part.whole or part.sharded or part.kept):
+                whole = values.encode(part.whole | part.kept, name, self._hold, ("state", index))["dict"]
                 self.states[name].append([index, {"dict": whole + entries}])
         groups = values.encode(saved_groups, name, self._hold, ("param_groups",))
         return {"state": {"dict": [["state", {"dict": []}], ["param_groups", groups]]}, "sharded": True}
@@ -141,6 +141,9 @@ class Capture:
 
 def with_states(variant: dict[str, Any], states: list[Node]) -> dict[str, Any]:
     """A sharded optimizer's variant, with the entries that its replicas sent."""
-    by_index = dict(sorted(states, key=lambda pair: pair[0]))  # Ranks whose shard is empty may send one too.
+    by_index: dict[int, dict[str, Node]] = {}
+    for index, entry in sorted(states, key=lambda pair: pair[0]):  # Ranks before the first holder may send one too.
+        by_index.setdefault(index, {}).update({json.dumps(pair[0]): pair for pair in entry["dict"]})
+    merged = [[index, {"dict": list(pairs.values())}] for index, pairs in by_index.items()]
     _, groups = variant["state"]["dict"]
-    return variant | {"state": {"dict": [["state", {"dict": [list(pair) for pair in by_index.items()]}], groups]}}
+    return variant | {"state": {"dict": [["state", {"dict": merged}], groups]}}

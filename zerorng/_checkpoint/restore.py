@@ -18,7 +18,7 @@ from zerorng._checkpoint.values import Keys
 from zerorng._compat.modules import METADATA, is_extra_state, plain_key
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng.optim import _access
-from zerorng.optim._access import MASTER, StateShard
+from zerorng.optim._access import KEPT, MASTER, StateShard
 
 _OTHER_MODEL = "Is it another model's checkpoint?"
 
@@ -222,6 +222,7 @@ class _Stateful(Restore):
         if is_optimizer and choice.variant.is_sharded:
             for state in self._state["state"].values():
                 state.pop(MASTER, None)
+            self._state["param_groups"][0].pop(KEPT, None)
         # torch's optimizers replace their tensors on loading, so the old ones need no copy.
         self._before = live if is_optimizer else copy.deepcopy(live)
         self._is_touched = False
@@ -264,13 +265,20 @@ class _Sharded(Restore):
     def __init__(self, choice: Choice, optimizer: Any) -> None:
         format, params = _access.state_format(optimizer), _access.params(optimizer)
         self._optimizer, some_tensor = optimizer, torch.empty(0)
+        listed = _kept_keys(choice)
 
         def on_tensor(keys: Keys, saved: SavedTensor) -> Any:
             if len(keys) < 3 or keys[0] != "state":
                 return saved.read()
             param = params[keys[1]]
+            if _access.is_kept(format, keys[2], listed):
+                is_spread = is_dtensor(param.tensor) and saved.shape == saved_shape(param.tensor)
+                if is_spread:
+                    return _spread_like(param.tensor, saved.read(box_of(param.tensor)))
+                return saved.read().to(param.device)
             if len(keys) > 3 or not format.is_sharded(keys[2], some_tensor):
-                return saved.read() if param.holds_state else None
+                is_needed = param.holds_state or keys[2] == "step"
+                return saved.read() if is_needed else torch.empty(saved.shape, dtype=saved.dtype, device="meta")
             _require_shape(saved, param.tensor)
             return saved.read_flat(box_of(param.tensor), *param.element_range())
 
@@ -282,7 +290,18 @@ class _Sharded(Restore):
         for index, entries in state["state"].items():
             part = self._shards[index]
             for key, value in entries.items():
-                (part.sharded if format.is_sharded(key, value) else part.whole)[key] = value
+                if _access.is_kept(format, key, listed):
+                    part.kept[key] = value
+                else:
+                    (part.sharded if format.is_sharded(key, value) else part.whole)[key] = value
 
     def complete(self) -> None:
         _access.install_state(self._optimizer, self._groups, self._shards)
+
+
+def _kept_keys(choice: Choice) -> list[Any] | None:
+    """The keys of the state that every rank had whole; None if a plain optimizer saved it."""
+    outline = choice.decode(lambda *_: None)
+    groups = outline.get("param_groups") if isinstance(outline, dict) else None
+    listed = groups[0].get(KEPT) if isinstance(groups, list) and groups and isinstance(groups[0], dict) else None
+    return listed if isinstance(listed, list) else [] if choice.variant.is_sharded else None

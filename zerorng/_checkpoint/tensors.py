@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng.optim._access import plain
 
 BLOCK_BYTES = 1 << 19  # What one checksum covers. Hashing and writing a block finds it still in the cache.
 _TRANSFER_BYTES = 64 * BLOCK_BYTES
@@ -91,7 +92,7 @@ def storable(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor that holds this rank's values. Raises TypeError, with the reason, if there is none."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise TypeError("it has no values yet")
-    local = local_tensor(tensor).detach()
+    local: torch.Tensor = plain(local_tensor(tensor)).detach()
     if local.layout != torch.strided or local.is_nested or dtype_name(local.dtype) not in STORED_AS:
         raise TypeError(f"it is a {local.layout} tensor of {local.dtype}; convert it to a dense one of a plain dtype")
     if type(local) is not torch.Tensor:

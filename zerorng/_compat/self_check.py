@@ -15,7 +15,7 @@ CORE = {
         *("_autograd._get_sequence_nr", "_autograd._profiler_enabled"),
         *("_dispatch_keys", "_get_dispatch_mode", "_len_torch_dispatch_stack", "_are_functorch_transforms_active"),
         *("_TorchDispatchModeKey.PROXY", "_TorchDispatchModeKey.FAKE", "_DisableTorchDispatch", "_DisableFuncTorch"),
-        *("_disabled_torch_function_impl", "_storage_Use_Count"),
+        *("_disabled_torch_function_impl", "_storage_Use_Count", "DisableTorchFunctionSubclass"),
     ],
     "torch.autograd": ["Variable._execution_engine.queue_callback"],
     "torch.distributed.distributed_c10d": [

@@ -14,6 +14,7 @@ def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.
 
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.
 
 

@@ -45,6 +45,11 @@ class ShardedParam:
     def needs_master(self) -> bool:
         return self.dtype in (torch.float16, torch.bfloat16)
 
+    @property
+    def leads(self) -> bool:
+        """Whether this rank has the first shard, and so speaks for the state that is not cut."""
+        return self.holds_state and self.start == 0
+
     def own_elements(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's elements of a real, contiguous tensor of the parameter's size, as a flat view."""
         return whole.view(-1)[self.start : self.stop]

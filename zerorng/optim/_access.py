@@ -7,7 +7,7 @@ import torch
 from zerorng._engine.registry import live_engines
 from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ParamTable
-from zerorng.optim import _build, _param_groups, _pause, _state_dict
+from zerorng.optim import _build, _pause, _state_dict
 from zerorng.optim._param_groups import Group
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
@@ -15,6 +15,9 @@ from zerorng.optim._state_dict import CLOCK as CLOCK
 from zerorng.optim._state_dict import SEED as SEED
 from zerorng.optim._state_format import MASTER as MASTER
 from zerorng.optim._state_format import StateFormat
+from zerorng.optim._state_keys import KEPT as KEPT
+from zerorng.optim._state_keys import is_kept as is_kept
+from zerorng.optim._state_slice import plain as plain
 
 
 def is_sharded(value: Any) -> bool:
@@ -42,7 +45,7 @@ def state_format(optimizer: Any) -> StateFormat:
 
 def export_state(optimizer: Any) -> tuple[list[Group], list[StateShard]]:
     """A copy of the groups, with numbers for parameters, and this rank's live shard of each parameter's state."""
-    return _param_groups.numbered(_runtime(optimizer).param_groups), _runtime(optimizer).state.export()
+    return _state_dict.groups_to_save(_runtime(optimizer)), _runtime(optimizer).state.export()
 
 
 def groups_to_load(optimizer: Any, saved: list[Group]) -> list[Group]:

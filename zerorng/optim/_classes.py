@@ -7,7 +7,7 @@ import torch
 
 from zerorng._compat.optimizers import Muon, step_without_hooks
 from zerorng.optim._options import ELEMENTS, TENSORS
-from zerorng.optim._state_format import StateFormat
+from zerorng.optim._state_format import TORCH_KEYS, StateFormat
 
 _optim = torch.optim
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
@@ -38,7 +38,7 @@ def state_format_of(optimizer_class: Any, partition: str | None, defaults: dict[
     if known == TENSORS and partition == ELEMENTS:
         raise ValueError(f'{name} is not elementwise, so partition="elements" would give wrong updates. Leave it out.')
     if known is not None:
-        return StateFormat((partition or known) == TENSORS, _KNOWN_SCALARS, steps_are_tensors=True)
+        return StateFormat((partition or known) == TENSORS, _KNOWN_SCALARS, steps_are_tensors=True, keys=TORCH_KEYS)
     if partition is None:
         raise ValueError(
             f'zerorng does not know {name}. Pass partition="elements" if each element\'s update depends on that '

@@ -18,7 +18,7 @@ from zerorng._compat.interrupts import undisturbed
 from zerorng._compat.optimizers import state_dict_hooks
 from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
-from zerorng.optim import _build, _state_dict, _step
+from zerorng.optim import _build, _full_state, _state_dict, _step
 from zerorng.optim._pause import resume
 from zerorng.optim._report import StepReport
 from zerorng.optim._runtime import Runtime
@@ -90,15 +90,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> dict[torch.Tensor, Any]:
-        """This rank's slices of the state, by parameter. `state_dict()` has the whole."""
-        self._zerorng.state.settle()
-        return self._zerorng.state.entries
+        """This rank's slices of the state, by parameter. `full_state()` and `state_dict()` have the whole."""
+        return self._zerorng.state.show()
 
     @state.setter
     def state(self, state: dict[torch.Tensor, Any]) -> None:
-        entries = dict(state)
-        self._zerorng.state.entries.clear()
-        self._zerorng.state.entries.update(entries)
+        given, entries = dict(state), self._zerorng.state.show()
+        entries.clear()
+        entries.update(given)
 
     @property
     def last_step(self) -> StepReport | None:
@@ -180,6 +179,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
         present = itertools.compress(parts.grads.params, norms.present)
         return {names[param.index] if names else param.index: norms.of(param) for param in present}
+
+    def full_state(self, param: torch.Tensor) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        """A `with` block that gets one parameter's whole state, as plain torch has it. Every rank must enter it.
+
+        What the block writes, adds or deletes is kept at its end, and must be the same on all ranks. If it is not, or
+        if the block raises on any rank, all raise and nothing is kept.
+        """
+        return _full_state.full_state(self._zerorng, param)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state, on the CPU, which plain `torch.optim` loads. Any ranks may call it, or all."""

@@ -1,24 +1,31 @@
 """This rank's part of an optimizer's state."""
 
 import contextlib
+import copy
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from zerorng import _ops
 from zerorng._compat.callers import distributed_checkpoint_options
 from zerorng._compat.interrupts import undisturbed
+from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.params import ParamTable, ShardedParam
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
+from zerorng.optim._scale import StepScale
 from zerorng.optim._state_format import MASTER, StateFormat
-
-Entries = dict[torch.Tensor, dict[str, Any]]
+from zerorng.optim._state_format import Entries as Entries
+from zerorng.optim._state_keys import StateKeys
+from zerorng.optim._state_outlines import Outline, Outlines
+from zerorng.optim._state_slice import Origin, StateSlice, plain
 
 
 class _Entries(defaultdict[torch.Tensor, Any]):
@@ -40,11 +47,13 @@ class StateShard:
     """One parameter's state on one rank.
 
     `sharded` holds flat tensors of the parameter's `element_range`; a 16-bit parameter's FP32 master is among them.
-    `whole` holds the rest: step counts, and under partition="tensors" all of the owner's state but the master.
+    `whole` holds the class's other values: step counts, and under partition="tensors" all but the master.
+    `kept` holds what the program keeps whole, under keys of its own, also where this rank has no shard.
     """
 
     sharded: dict[str, torch.Tensor] = field(default_factory=dict)
     whole: dict[str, Any] = field(default_factory=dict)
+    kept: dict[str, Any] = field(default_factory=dict)
 
 
 class ShardedState:
@@ -65,15 +74,68 @@ class ShardedState:
         self.entries: Entries = _Entries(dict)
         self.masters = _ops.TensorTable(0, device)
         self.version = 0  # How many times the state has changed.
+        self._by_id: dict[int, ShardedParam] = {}
+        self._keys = StateKeys(format)
+        self._outlines = Outlines(format, self._keys, self.entries)
+        self._is_shown = False  # Until the program has seen `entries`, a step need not prepare for that.
+        self._has_bare_slices = False
+        self._dtypes: dict[tuple[int, str], torch.dtype] = {}  # as the class left them, by parameter and key
+        self._told: set[str] = set()
         self._changed = threading.Condition()
         self._stream = SideStream(device)
 
     def extend(self, new: ParamTable, first_entries: Entries) -> None:
         self.params += new
+        self._by_id |= {id(param.tensor): param for param in new}
         self.masters.grow(len(self.params))
-        self.entries.update(first_entries)
+        self._outlines.extend(new)
+        for param in new:
+            if param.tensor in first_entries:
+                self.set_entry(param, first_entries[param.tensor])
+
+    def find(self, tensor: torch.Tensor) -> ShardedParam:
+        if (param := self._by_id.get(id(tensor))) is None:
+            raise ValueError(
+                f"This optimizer does not hold that {type(tensor).__name__}. Pass one of its own parameters."
+            )
+        return param
+
+    def show(self) -> Entries:
+        """The entries, for the program. It may keep them, so from now on every step leaves them up to date."""
+        self.settle()
+        self._outlines.catch_up()
+        self._is_shown = True
+        self._mark_slices()
+        return self.entries
+
+    def count_step(self, present: npt.NDArray[np.bool_], scale: StepScale, channel: Channel) -> None:
+        """After an update, do for the entries what the updater has left undone. Collective."""
+        if channel.size > 1:
+            self._outlines.count(present, scale, channel, at_once=self._is_shown)
+        if self._is_shown:
+            self._mark_slices()
+
+    def entry_to_update(self, param: ShardedParam) -> dict[str, Any]:
+        """A held parameter's entry, with any whole tensor that the program has put under a key of the class's cut."""
+        entry, self._has_bare_slices = self.entries[param.tensor], True
+        if self._is_shown:
+            for key, value in list(entry.items()):
+                is_moment = self._keys.is_class_key(key) and key != "step" and key not in self.format.scalars
+                if is_moment and not isinstance(value, StateSlice):
+                    entry[key] = self._as_assigned(param, key, value)
+        return entry
+
+    def entry_for_class(self, param: ShardedParam) -> dict[str, Any]:
+        """As `entry_to_update`, with ordinary tensors only. The class's step must be followed by `set_entry`."""
+        entry = self.entry_to_update(param)
+        if self._is_shown:
+            self._keys.note_given(entry)
+            entry.update({key: plain(value) for key, value in entry.items()})
+        return entry
 
     def set_entry(self, param: ShardedParam, entry: dict[str, Any]) -> None:
+        self._keys.note_made(entry)
+        self._has_bare_slices = True
         if entry:
             self.entries[param.tensor] = entry
         else:
@@ -86,27 +148,118 @@ class ShardedState:
         for param, master in zip(lacking, made, strict=True):
             self.masters.put(param.index, master.copy_(param.own_elements(weights[param.index])), param.start)
 
+    def kept_keys(self) -> list[Any] | None:
+        """The keys under which the program keeps whole values of its own; None if it has no keys at all."""
+        return self._keys.kept(self.params, self.entries)
+
+    def is_cut(self, key: str, value: Any) -> bool:
+        """Whether a whole value that is put under this key has to be cut into shards."""
+        return self._keys.is_class_key(key) and self.format.is_sharded(key, value)
+
     def export(self) -> list[StateShard]:
         """Every parameter's shard, empty where this rank holds none. The tensors are the live ones."""
         self._lifecycle.require(Status.DETACHED)
         self.settle()
-        shards = [StateShard() for _ in self.params]
-        for param, master, shard in zip(self.params, self.masters.tensors, shards, strict=False):
-            if param.holds_state:
-                for key, value in self.entries.get(param.tensor, {}).items():
-                    (shard.sharded if self.format.is_sharded(key, value) else shard.whole)[key] = value
-                if master is not None:
-                    shard.sharded[MASTER] = master
-        return shards
+        kept = self.kept_keys() or []
+        return [self._export(param, kept) for param in self.params]
+
+    def export_one(self, param: ShardedParam) -> StateShard:
+        """As `export`, in a time that does not grow with the model unless the program has keys of its own."""
+        self.settle()
+        self._outlines.catch_up()
+        is_usual = all(map(self._keys.is_class_key, self.entries.get(param.tensor, {})))
+        return self._export(param, [] if is_usual else self.kept_keys() or [])
+
+    def _export(self, param: ShardedParam, kept: list[Any]) -> StateShard:
+        shard = StateShard()
+        for key, value in list(self.entries.get(param.tensor, {}).items()):
+            if key in kept:
+                shard.kept[key] = plain(value)
+            elif param.holds_state and self.format.is_sharded(key, value):
+                shard.sharded[key] = self.format.own_part(param, value)
+            elif param.holds_state:
+                shard.whole[key] = plain(local_tensor(value))
+        if param.holds_state and (master := self.masters.tensors[param.index]) is not None:
+            shard.sharded[MASTER] = master
+        return shard
 
     def replace(self, shards: list[StateShard]) -> None:
         """Take over the tensors in `shards`, which has one for every parameter."""
         self.clear()
         for param, shard in zip(self.params, shards, strict=True):
-            values = shard.whole | shard.sharded if param.holds_state else {}
-            if (master := values.pop(MASTER, None)) is not None and param.needs_master:
+            values = shard.whole | shard.sharded
+            if (master := values.pop(MASTER, None)) is not None and param.needs_master and param.holds_state:
                 self.masters.put(param.index, master.to(self.masters.device, torch.float32), param.start)
-            self.set_entry(param, {key: self.format.as_loaded(param, key, value) for key, value in values.items()})
+            self._keys.note_given(shard.kept)
+            kept = {key: _on_device(param, value) for key, value in shard.kept.items()}
+            self.set_entry(param, self._as_loaded(param, values) | kept)
+
+    def plan_edit(
+        self, param: ShardedParam, written: dict[str, Any], removed: list[str], in_place: set[str]
+    ) -> Callable[[], None]:
+        """For `change`: take this rank's part of whole values. Those `in_place` go into the tensors that are there."""
+        self.settle()
+        self._outlines.catch_up()
+        entry = self.entries.get(param.tensor, {})
+        foreign = [key for key in written if not self._keys.is_class_key(key)]
+        whole = self.kept_keys() or [] if foreign else []
+        kept = {key: written[key] for key in foreign if key in whole or key not in entry}
+        values = {key: value for key, value in written.items() if key not in kept}
+        if param.holds_state:
+            self._note_dtypes(param, entry)
+            values = {key: self._as_assigned(param, key, value) for key, value in values.items()}
+        else:
+            values = self._as_loaded(param, values)
+        values |= kept
+        targets = {key for key in in_place & values.keys() if _is_alike(entry.get(key), values[key])}
+        copies = {key: copy_of(value) for key, value in values.items() if key not in targets}
+
+        def write() -> None:
+            for key in targets:
+                plain(entry[key]).copy_(values[key])
+            for key in removed:
+                entry.pop(key, None)
+            entry.update(copies)
+            self._keys.note_given(kept)
+            self.set_entry(param, entry)
+
+        return write
+
+    def _as_loaded(self, param: ShardedParam, values: dict[str, Any]) -> dict[str, Any]:
+        """Values of the class's as this rank keeps them: only their outline, if it holds none of the parameter."""
+        if not param.holds_state:
+            values = Outline.of(self.format, param, values).entry(self.format, param)
+        return {key: self.format.as_loaded(param, key, value) for key, value in values.items()}
+
+    def _as_assigned(self, param: ShardedParam, key: str, value: Any) -> Any:
+        """A value of the program's, under a key of the class's, in the form that the class had or would load there."""
+        if key == "step" or key in self.format.scalars:
+            return self.format.as_loaded(param, key, value)
+        if not _is_plain(value) or local_tensor(value).shape != param.shape:
+            return value
+        part = self.format.own_part(param, value)
+        dtype = self._dtypes.get((param.index, key))
+        part = self.format.as_loaded(param, key, part) if dtype is None else part.to(param.device, dtype)
+        return part.clone() if part.numel() < param.shape.numel() else part
+
+    def _note_dtypes(self, param: ShardedParam, entry: dict[str, Any]) -> None:
+        for key, value in entry.items():
+            if type(value) is torch.Tensor and self._has_bare_slices:
+                self._dtypes[param.index, key] = value.dtype
+
+    def _mark_slices(self) -> None:
+        """Put a `StateSlice` in the place of each tensor that is not what plain torch would have there."""
+        if not self._has_bare_slices:
+            return
+        kept = self.kept_keys() or []
+        for param in self.params:
+            self._note_dtypes(param, entry := self.entries.get(param.tensor, {}))
+            if (shape := self.format.shape(param)) != param.shape:
+                for key, value in list(entry.items()):
+                    is_slice = type(value) is torch.Tensor and value.shape == shape
+                    if is_slice and key != "step" and key not in self.format.scalars and key not in kept:
+                        entry[key] = StateSlice.of(value, Origin(param, self._told))
+        self._has_bare_slices = False
 
     def move_to_host(self) -> None:
         """Keep the state in the host's memory, for an optimizer that will not step again."""
@@ -120,6 +273,7 @@ class ShardedState:
         self.masters = masters
 
     def clear(self) -> None:
+        self._outlines.forget_counts()
         self.entries.clear()
         self.masters.drop_all(list(range(len(self.params))))
 
@@ -180,4 +334,28 @@ class ShardedState:
             self._changed.wait_for(lambda: self.version >= version, timeout_s)
             if self.version != version:
                 raise RuntimeError(f"its state has changed {self.version} times, and the asking rank's {version} times")
-            return self.export(), self._stream
+            return list(map(_for_a_peer, self.params, self.export())), self._stream
+
+
+def _for_a_peer(param: ShardedParam, shard: StateShard) -> StateShard:
+    """Every rank has what the program keeps, so only one sends it. A DTensor can't be sent: the asker has its own."""
+    kept = {key: value for key, value in shard.kept.items() if param.leads and not is_dtensor(value)}
+    return StateShard(shard.sharded, shard.whole, kept)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """A class's own kind of tensor, such as a quantised one, is left as it is."""
+    return type(local_tensor(tensor)) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    a = plain(a)
+    return type(a) is type(b) is torch.Tensor and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+
+
+def _on_device(param: ShardedParam, value: Any) -> Any:
+    return value.to(param.device) if isinstance(value, torch.Tensor) else value
+
+
+def copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

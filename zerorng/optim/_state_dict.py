@@ -13,8 +13,9 @@ from zerorng._protocol.requests import Barrier
 from zerorng.comm._control.differences import all_or_none
 from zerorng.optim._param_groups import Group, check_group, numbered
 from zerorng.optim._runtime import Runtime
-from zerorng.optim._state import StateShard
+from zerorng.optim._state import StateShard, copy_of
 from zerorng.optim._state_format import MASTER, StateFormat
+from zerorng.optim._state_keys import KEPT, is_kept
 from zerorng.rng import _hooks as rng_hooks
 
 SEED, CLOCK, DATA = "rng_seed", "rng_clock", "rng_data"  # in the first group
@@ -27,35 +28,49 @@ def gather(runtime: Runtime) -> dict[str, Any]:
     parts, own = runtime.parts(Status.DETACHED), runtime.state
     data, request = parts.comms.data, (parts.grads.optimizer_id, "state", own.version, parts.comms.data.timeout_s)
     states: dict[int, dict[str, Any]] = {}
+    kept: dict[int, dict[str, Any]] = {}
     for peer in range(data.size):
         shards = own.export() if peer == data.group_rank else parts.server.fetch(data, peer, *request)
         for param, shard in zip(own.params, shards, strict=True):
             if shard.whole or shard.sharded:
                 _fill(states.setdefault(param.index, {}), param, shard, peer)
+            if shard.kept:  # The first holder's values win over this rank's.
+                found, is_leaders = kept.get(param.index, {}), peer != data.group_rank or param.leads
+                kept[param.index] = found | shard.kept if is_leaders else shard.kept | found
     if distributed_checkpoint_options() is not None:
         _add_blanks(runtime, states)
 
-    groups = numbered(runtime.param_groups)
+    groups = groups_to_save(runtime)
     if (seed_and_clock := rng_hooks.seed_and_clock()) is not None:
         groups[0][SEED], groups[0][CLOCK] = seed_and_clock
     if (courses := rng_hooks.data_courses()) and distributed_checkpoint_options() is None:
         groups[0][DATA] = courses
     state = {}
-    for index, values in sorted(states.items()):
-        param = own.params[index]
+    for index in sorted(states | kept):
+        param, values = own.params[index], states.get(index, {})
         state[index] = {
             key: param.as_param(value).cpu() if own.format.is_sharded(key, value) else value
             for key, value in values.items()
-        }
+        } | {key: _cpu_copy(value) for key, value in kept.get(index, {}).items()}
     return {"state": state, "param_groups": groups}
+
+
+def groups_to_save(runtime: Runtime) -> list[Group]:
+    """A copy of the groups, with numbers for parameters, and a list of the program's own keys if it has any."""
+    groups = numbered(runtime.param_groups)
+    if (kept := runtime.state.kept_keys()) is not None:
+        groups[0][KEPT] = kept
+    return groups
+
+
+def _cpu_copy(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
 def _fill(values: dict[str, Any], param: ShardedParam, shard: StateShard, group_rank: int) -> None:
     for key, value in shard.whole.items():
         if key not in values:
-            values[key] = (
-                value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-            )
+            values[key] = _cpu_copy(value)
     start, stop = param.element_range(group_rank)
     for key, tensor in shard.sharded.items():
         if key not in values:
@@ -91,7 +106,8 @@ def load(runtime: Runtime, state_dict: dict[str, Any]) -> None:
         states = [state_dict["state"].get(saved_id, {}) for saved_id in ids]
         may_be_blank = distributed_checkpoint_options() is not None
         pairs = list(zip(params, states, strict=True))
-        shards = [_cut(runtime.state.format, param, values, may_be_blank) for param, values in pairs]
+        listed = saved_groups[0].get(KEPT)
+        shards = [_cut(runtime.state.format, param, values, listed, may_be_blank) for param, values in pairs]
         seed, clock = saved_groups[0].get(SEED), saved_groups[0].get(CLOCK)
         if seed is not None:
             rng_hooks.check_seed(seed)
@@ -118,7 +134,7 @@ def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
             "Build it with the same groups, and repeat any add_param_group() before loading."
         )
     # These describe how this process runs, or are no hyperparameters.
-    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", SEED, CLOCK, DATA)
+    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", SEED, CLOCK, DATA, KEPT)
     merged = []
     for number, (group, loaded) in enumerate(zip(groups, saved, strict=True)):
         if missing := [key for key in ("lr", "betas", "momentum", "eps") if key in group and key not in loaded]:
@@ -148,16 +164,22 @@ def _summary(values: dict[str, Any]) -> str:
     return f"{sorted(values)} at step {float(values.get('step', 0)):g}"
 
 
-def _cut(format: StateFormat, param: ShardedParam, values: dict[str, Any], may_be_blank: bool) -> StateShard:
+def _cut(
+    format: StateFormat, param: ShardedParam, values: dict[str, Any], listed: list[Any] | None, may_be_blank: bool
+) -> StateShard:
     shard, (start, stop) = StateShard(), param.element_range()
     is_blank = ("step" in values or may_be_blank) and _is_blank(values)
     for key, value in values.items():
-        if format.is_sharded(key, value):
-            local = _local_part(param, key, value)
-            if param.holds_state and not is_blank:
-                shard.sharded[key] = local.detach().reshape(-1)[start:stop].clone()
-        elif param.holds_state and not is_blank:
-            shard.whole[key] = value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+        if is_kept(format, key, listed):
+            is_spread = is_dtensor(param.tensor) and getattr(value, "shape", None) == param.tensor.shape
+            shard.kept[key] = copy_of(param.as_param(_local_part(param, key, value)) if is_spread else value)
+        elif is_blank:
+            if format.is_sharded(key, value):
+                _local_part(param, key, value)
+        elif format.is_sharded(key, value):
+            shard.sharded[key] = _local_part(param, key, value).detach().reshape(-1)[start:stop].clone()
+        else:
+            shard.whole[key] = copy_of(value) if param.holds_state else value
     return shard
 
 

@@ -6,9 +6,18 @@ from typing import Any
 import torch
 
 from zerorng import _ops
+from zerorng._compat.tensors import local_tensor
 from zerorng._grads.params import ShardedParam
+from zerorng.optim._state_slice import plain
 
 MASTER = "master"  # The key of a 16-bit parameter's FP32 master, wherever state is saved.
+# All that the classes of torch.optim keep for a parameter.
+TORCH_KEYS = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "sum", "square_avg", "grad_avg"}
+    | {"acc_delta", "prev", "step_size", "ax", "row_var", "col_var", "variance", "step", "mu_product", "eta", "mu"}
+)
+
+Entries = dict[torch.Tensor, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,12 @@ class StateFormat:
     whole_tensors: bool  # Each parameter has one owner, which keeps the state in the parameter's own shape.
     scalars: frozenset[str]  # The entries that are one value for a whole parameter.
     steps_are_tensors: bool = False  # Old versions of torch saved them as numbers.
+    keys: frozenset[str] = frozenset()  # The entries that the class is known to make.
+
+    @property
+    def has_all_keys(self) -> bool:
+        """Whether an entry that is not in `keys` must be the program's."""
+        return self.keys == TORCH_KEYS
 
     def is_sharded(self, key: str, value: Any) -> bool:
         """Whether this entry has one value for each element, and is cut where the parameter is."""
@@ -38,12 +53,22 @@ class StateFormat:
         made = _ops.persistent_zeros([param.stop - param.start for param in params], torch.float32, device)
         return [zeros.view(self.shape(param)) for param, zeros in zip(params, made, strict=True)]
 
+    def own_part(self, param: ShardedParam, value: Any) -> Any:
+        """A value that was found under one of the class's keys, with a whole tensor cut down to this rank's part."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        local = plain(local_tensor(value))
+        if local.shape != param.shape or local.shape == self.shape(param):
+            return local
+        start, stop = param.element_range()
+        return local.detach().to_dense().reshape(-1)[start:stop].view(self.shape(param))
+
     def as_moment(self, param: ShardedParam, key: str, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor that was found in the state, as the fused kernels need it."""
-        if tensor.shape != self.shape(param):
+        if (tensor := plain(tensor)).shape != self.shape(param):
             raise ValueError(
-                f"state[{key!r}] of {param.name} has shape {tuple(tensor.shape)}, but this rank holds a "
-                f"slice of shape {self.shape(param)}. To set whole tensors, use load_state_dict()."
+                f"state[{key!r}] of {param.name} has shape {tuple(tensor.shape)}. It must have the parameter's "
+                f"shape, {tuple(param.shape)}, or that of this rank's slice, {self.shape(param)}."
             )
         return tensor.to(param.device, torch.float32).contiguous()
 

@@ -50,6 +50,7 @@ def take_agreed_step(
         with profiled("zerorng.update_and_gather"):
             plan = partial(_plan_update, runtime, parts, scale)
             runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
+            runtime.state.count_step(parts.grads.shards.present, scale, parts.comms.data)
     parts.replica.meet(has_joined=has_joined)
     runtime.history.record(scale, parts.comms.traffic.take())
     rng_hooks.step_finished()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from zerorng import _ops
+from zerorng._compat.tensors import without_subclass_functions
 from zerorng._grads.params import ShardedParam
 from zerorng._ops import fast_paths
 from zerorng.optim._scale import StepScale
@@ -116,7 +117,7 @@ class FusedUpdater:
                 continue
             taken.append(param)
             if own_keys:
-                lacking += self._bind(param, entries.setdefault(param.tensor, {}), own_keys)
+                lacking += self._bind(param, operands.state.entry_to_update(param), own_keys)
         operands.state.make_masters(taken, operands.weights)
         made = self.format.new_moments([param for param, _, _ in lacking], self._device)
         for (param, key, table), moment in zip(lacking, made, strict=True):
@@ -143,7 +144,8 @@ class FusedUpdater:
                 lacking.append((param, key, table))
             elif tensor.data_ptr() != table.columns()[index, 0] or tensor is not table.tensors[index]:
                 table.put(index, self.format.as_moment(param, key, tensor), param.start)
-                own[key] = table[index]
+                if tensor.data_ptr() != table[index].data_ptr():
+                    own[key] = table[index]
         return lacking
 
 
@@ -159,4 +161,5 @@ def _contents(state: Entries) -> list[object]:
 
 
 def _addresses(tensors: list[torch.Tensor]) -> list[int]:
-    return list(map(torch.Tensor.data_ptr, tensors))
+    with without_subclass_functions():
+        return list(map(torch.Tensor.data_ptr, tensors))

@@ -72,7 +72,7 @@ class TorchUpdater:
                 values = torch.where(unchanged, master, values.float(), out=master)
             stand_in.data = param.typed(values).view(stand_in.shape)
             stand_in.grad = param.typed(divide(grads[param.index], divisor).mul_(clip)).view(stand_in.shape)
-            own = self._optimizer.state[stand_in] = state.entries.setdefault(param.tensor, {})
+            own = self._optimizer.state[stand_in] = state.entry_for_class(param)
             if groups[param.group_index].get("fused") and isinstance(own.get("step"), torch.Tensor):
                 own["step"] = own["step"].to(param.device)
         self._due, self._operands = [bare_step(self._optimizer)], operands
