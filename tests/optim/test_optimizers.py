@@ -104,10 +104,8 @@ def test_third_party_classes():
 @pytest.mark.parametrize(
     ("optimizer_class", "options", "message"),
     [
-        (Lion, {}, "does not know Lion. Pass partition="),
         (Lion, {"partition": "elements", "mode": "tensor norm"}, 'not elementwise.*partition="tensors"'),
-        (Lion, {"partition": "tensors", "mode": "global norm"}, "can't be told apart by parameter"),
-        (Lion, {"partition": "tensors", "mode": "counts in the group"}, "belongs to no one parameter"),
+        (Lion, {"partition": "tensors", "mode": "global norm"}, "can't be told apart by parameter.*none"),
         (torch.optim.Adafactor, {"partition": "elements"}, "not elementwise"),
         (torch.optim.LBFGS, {}, "searches along one direction"),
         (torch.optim.SparseAdam, {}, "Use zerorng.optim.Adam"),

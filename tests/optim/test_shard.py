@@ -79,18 +79,19 @@ class Averaging(Signed):
         """As schedule-free optimizers have."""
 
 
-def test_another_class_runs_with_a_partition():
+@pytest.mark.parametrize("partition", [None, "elements", "tensors", "none"])
+def test_another_class_keeps_what_its_defaults_lack(partition):
     plain, model = twins()
-    train(plain, Signed(plain.parameters(), 0.01))
-    train(model, zerorng.shard(Signed(model.parameters(), 0.01), partition="elements"))
+    train(plain, Signed(plain.parameters(), 0.01, flip=True))
+    train(model, optimizer := zerorng.shard(Signed(model.parameters(), 0.01, flip=True), partition=partition))
     torch.testing.assert_close(model.weight, plain.weight)
+    assert optimizer.flip and optimizer.partition == (partition or "elements")
 
 
 @pytest.mark.parametrize(
     ("kind", "arguments", "options", "message"),
     [
-        (Signed, {}, {}, "Pass partition="),
-        (Signed, {"flip": True}, {"partition": "elements"}, "flip can't be read from its defaults"),
+        (Signed, {"flip": True}, {"max_chunk_bytes": 2}, "max_chunk_bytes"),
         (Averaging, {}, {"partition": "elements"}, "swaps the weights"),
         (torch.optim.SGD, {}, {"max_chunk_bytes": "lots"}, "max_chunk_bytes"),
     ],

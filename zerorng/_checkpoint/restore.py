@@ -223,6 +223,7 @@ class _Stateful(Restore):
             for state in self._state["state"].values():
                 state.pop(MASTER, None)
             self._state["param_groups"][0].pop(KEPT, None)
+            self._state = _access.for_plain(target, self._state)
         # torch's optimizers replace their tensors on loading, so the old ones need no copy.
         self._before = live if is_optimizer else copy.deepcopy(live)
         self._is_touched = False
@@ -268,7 +269,7 @@ class _Sharded(Restore):
         listed = _kept_keys(choice)
 
         def on_tensor(keys: Keys, saved: SavedTensor) -> Any:
-            if len(keys) < 3 or keys[0] != "state":
+            if len(keys) < 3 or keys[0] != "state" or keys[1] not in range(len(params)):
                 return saved.read()
             param = params[keys[1]]
             if _access.is_kept(format, keys[2], listed):
@@ -282,7 +283,7 @@ class _Sharded(Restore):
             _require_shape(saved, param.tensor)
             return saved.read_flat(box_of(param.tensor), *param.element_range())
 
-        state = choice.decode(on_tensor)
+        state = _access.from_state_dict(optimizer, choice.decode(on_tensor))
         if not isinstance(state, dict) or not {"state", "param_groups"} <= state.keys():
             raise CheckpointError(f"The saved {choice.name} is not an optimizer's state.")
         self._groups = _access.groups_to_load(optimizer, state["param_groups"])
@@ -294,6 +295,7 @@ class _Sharded(Restore):
                     part.kept[key] = value
                 else:
                     (part.sharded if format.is_sharded(key, value) else part.whole)[key] = value
+        self._groups, self._shards = _access.unpacked(optimizer, self._groups, self._shards)
 
     def complete(self) -> None:
         _access.install_state(self._optimizer, self._groups, self._shards)

@@ -15,7 +15,7 @@ class _MissingMuon(torch.optim.Optimizer):
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError(
             f"torch {torch.__version__} has no torch.optim.Muon. Upgrade to torch 2.9, or give another package's "
-            'class to ShardedOptimizer, with partition="tensors".'
+            "class to ShardedOptimizer."
         )
 
 
@@ -24,11 +24,16 @@ Muon: type[torch.optim.Optimizer] = getattr(torch.optim, "Muon", _MissingMuon)
 
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
     """Step an inner optimizer without firing the global step hooks, which its wrapper has fired already."""
+    before, after = (list(getattr(optimizer, f"_optimizer_step_{each}_hooks", {}).values()) for each in ("pre", "post"))
+    for hook in before:  # Its class may have registered some of its own.
+        hook(optimizer, (optimizer,), {})
     bare_step(optimizer)()
+    for hook in after:
+        hook(optimizer, (optimizer,), {})
 
 
 def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
-    """The call that `step_without_hooks` makes."""
+    """The call of an optimizer's step that fires no hook."""
     step: Any = type(optimizer).step
     return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
 

@@ -9,7 +9,7 @@ OLDEST, NEWEST_TESTED = (2, 8), (2, 16)
 
 # By module. These come with `import torch`, and are checked when zerorng is imported.
 CORE = {
-    "torch": ["_disable_dynamo", "Tensor._make_wrapper_subclass", "Tensor._version"],
+    "torch": ["_disable_dynamo", "Tensor._make_wrapper_subclass", "Tensor._version", "ops.aten.add.Tensor._schema"],
     "torch._C": [
         *("_current_graph_task_id", "_current_autograd_node", "_will_engine_execute_node"),
         *("_autograd._get_sequence_nr", "_autograd._profiler_enabled"),
@@ -23,6 +23,7 @@ CORE = {
         *("ProcessGroup._device_types", "ProcessGroup._get_backend", "ProcessGroup._register_backend"),
         "ProcessGroup._set_default_backend",
     ],
+    "torch.utils._python_dispatch": ["TorchDispatchMode"],
     "torch.utils.data.dataset": ["randperm"],
 }
 # These take a second to import, so they are checked at their first use.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,6 +24,19 @@ def set_grad_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
     """Say which dtype a leaf's gradient must have; None allows any. An older torch needs `assign_grad` in its place."""
     if _HAS_GRAD_DTYPE:
         tensor.grad_dtype = dtype
+
+
+@contextlib.contextmanager
+def any_grad_dtype(tensor: torch.Tensor) -> Iterator[None]:
+    """A stretch in which a leaf takes a gradient of its own dtype, even if another has been set for it."""
+    dtype = tensor.grad_dtype if _HAS_GRAD_DTYPE and tensor.grad_dtype != tensor.dtype else None
+    if dtype is not None:
+        tensor.grad_dtype = None
+    try:
+        yield
+    finally:
+        if dtype is not None:
+            tensor.grad_dtype = dtype
 
 
 def assign_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:

@@ -62,7 +62,8 @@ class ShardedGrads:
         self._hooks += hooks
         self._ids.update(id(param.tensor) for param in new)
         self.slots.extend(new)
-        if fast_paths.RELAY in self.comms.fast_paths:  # A step takes each tensor's slices to its owner.
+        # A step takes each tensor's slices to its owner, or to all ranks.
+        if fast_paths.RELAY in self.comms.fast_paths or any(param.partition.everywhere for param in new):
             new = evenly_sliced(new, self.shards.params, self.comms.data.group_rank, self.comms.data.size)
         self.shards.extend(new)
         self.order.extend([(param.partition, param.real_dtype, param.tensor.requires_grad) for param in new])

@@ -7,7 +7,7 @@ import torch
 from zerorng._engine.registry import live_engines
 from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ParamTable
-from zerorng.optim import _build, _pause, _state_dict
+from zerorng.optim import _build, _class_state, _pause, _state_dict
 from zerorng.optim._param_groups import Group
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
@@ -45,7 +45,26 @@ def state_format(optimizer: Any) -> StateFormat:
 
 def export_state(optimizer: Any) -> tuple[list[Group], list[StateShard]]:
     """A copy of the groups, with numbers for parameters, and this rank's live shard of each parameter's state."""
-    return _state_dict.groups_to_save(_runtime(optimizer)), _runtime(optimizer).state.export()
+    runtime = _runtime(optimizer)
+    shards, extras = _class_state.export(runtime)
+    if runtime.state.format.everywhere and runtime.parts(Status.DETACHED).comms.data.group_rank:
+        shards = [StateShard() for _ in shards]  # The first replica's copy is the one that is saved.
+    return _class_state.to_checkpoint(runtime, _state_dict.groups_to_save(runtime), extras), shards
+
+
+def from_state_dict(optimizer: Any, saved: Any) -> Any:
+    """A state dict of the optimizer's class, in the form that `export_state` gives."""
+    return _class_state.from_state_dict(_runtime(optimizer), saved)
+
+
+def unpacked(optimizer: Any, groups: list[Group], shards: list[StateShard]) -> tuple[list[Group], list[StateShard]]:
+    """What has been read, with the class's own objects built again. It may raise, and changes nothing."""
+    return _class_state.unpacked(_runtime(optimizer), groups, shards)
+
+
+def for_plain(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """What a sharded optimizer has saved, as a plain one of its class loads it."""
+    return _class_state.for_plain(optimizer, saved)
 
 
 def groups_to_load(optimizer: Any, saved: list[Group]) -> list[Group]:

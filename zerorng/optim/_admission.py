@@ -16,7 +16,7 @@ from zerorng.optim._model import Model
 from zerorng.optim._options import Options
 from zerorng.optim._param_groups import Group, check_group
 from zerorng.optim._state import Entries
-from zerorng.optim._updaters.torch_updater import TorchUpdater
+from zerorng.optim._updaters.foreign import ClassUpdater
 
 _OF_THE_WHOLE_MODEL = ("max_grad_norm", "nonfinite", "check_every", "seed")
 
@@ -49,12 +49,12 @@ class Admission:
             raise RankMismatchError(problem)
 
     def admit(
-        self, groups: list[Group], first: int, earlier: ParamTable, updater: TorchUpdater, limit: int, model: Model
+        self, groups: list[Group], first: int, earlier: ParamTable, updater: ClassUpdater, limit: int, model: Model
     ) -> tuple[ParamTable, Entries]:
         """Check groups from number `first` on. Returns their parameters, and those' first state."""
         data, tensor, whole = self.channels.data, self.channels.tensor, updater.format.whole_tensors
         with self.vote() as facts:
-            new = _validation.shard_params(groups, first, earlier, data, whole, model.names())
+            new = _validation.shard_params(groups, first, earlier, data, updater.format, model.names())
             _validation.check_fit(new, limit, data.size, whole)
             first_entries = updater.add(groups, new)
             for number, group in enumerate(groups, first):

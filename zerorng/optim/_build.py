@@ -1,7 +1,8 @@
 """Building an optimizer, and adding a group or a model to it. No weight changes until all ranks have accepted it."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -25,17 +26,20 @@ from zerorng.comm._transports.choice import choose_transport
 from zerorng.comm._transports.process_group import ProcessGroupTransport
 from zerorng.optim import _replica, _topology
 from zerorng.optim._admission import Admission
-from zerorng.optim._classes import state_format_of
+from zerorng.optim._classes import is_foreign, state_format_of
 from zerorng.optim._device_scale import Scales
+from zerorng.optim._foreign.choice import Choice, Origin
 from zerorng.optim._gather import ParamGather
 from zerorng.optim._model import Model
-from zerorng.optim._options import Options
+from zerorng.optim._options import TENSORS, Options
 from zerorng.optim._param_groups import Group, check_group
 from zerorng.optim._plain_steps import follow_plain_steps
 from zerorng.optim._replica import Replica, unheld
 from zerorng.optim._runtime import Config, Parts, Runtime
 from zerorng.optim._state import Entries, ShardedState
 from zerorng.optim._takeover import BUILD, average_first_gradients, take_over
+from zerorng.optim._updaters.base import Updater
+from zerorng.optim._updaters.foreign import ClassUpdater, ForeignUpdater
 from zerorng.optim._updaters.fused import FusedUpdater
 from zerorng.optim._updaters.torch_updater import TorchUpdater
 from zerorng.optim._watch import Watch, find_models
@@ -44,15 +48,18 @@ from zerorng.rng import _hooks as rng_hooks
 _ADD, _SHARD = "optimizer.add_param_group()", "zerorng.shard()"
 
 
-def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, given: dict[str, Any]) -> Runtime:
-    """The runtime of the optimizer class `kind`, with zerorng's `given` options. Collective."""
+def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[str, Any]) -> Runtime:
+    """The runtime of an optimizer of `origin`'s class, with zerorng's `given` options. Collective."""
     groups: list[Group] = []
-    refusal = timeout_s = model = None
+    kind, refusal, timeout_s, model = origin.kind, None, None, None
     try:
         groups = read_groups()
+        if is_foreign(kind) and _tensors_of(groups):
+            origin = origin.built_on(groups)
+            groups = list(cast(torch.optim.Optimizer, origin.optimizer).param_groups)
         timeout_s = parse_timeout(given["timeout"])
         model = Model.parse(given["model"], given["broadcast_buffers"])
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         refusal = error  # The other ranks must hear of it first.
     known, tensors = model or Model(), _tensors_of(groups)
     channels = _connect(groups, known, given["process_group"], timeout_s)
@@ -63,13 +70,14 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         if refusal is not None:
             raise refusal
         options = Options.parse(given)
-        torch_updater = TorchUpdater(kind, defaults, state_format_of(kind, options.partition, defaults))
         if not tensors:
             raise ValueError("The optimizer got no parameters. Pass model.parameters(), or groups that hold some.")
+        torch_updater = _class_updater(origin, groups, options.partition, channels)
         device = local_tensor(tensors[0]).device
         chunk_bytes = options.max_chunk_bytes or default_chunk_bytes(device)
-        check_group({"lr": defaults.get("lr")}, "the optimizer's arguments", {})
+        check_group({"lr": (origin.arguments or {}).get("lr")}, "the optimizer's arguments", {})
         facts |= {"the class": kind.__name__, "model=": "absent" if model is None else "given"}
+        facts["partition"] = torch_updater.format.partition
         facts[fast_paths.VARIABLE] = sorted(set(fast_paths.NAMES) - fast_paths.enabled())
     found = _find_unnamed(tensors, known, channels)
     admission.match(groups, [known, *found])
@@ -83,12 +91,13 @@ def build(read_groups: Callable[[], list[Group]], kind: type, defaults: Group, g
         ctrl_c.listen()
     inform(f"Transport: {transport.name}, because {reason}.")
     movers = transport, side_stream(device), Traffic(data.group_rank)
-    fast = _fast_paths(device, transport.name, torch_updater.format.whole_tensors)
+    fast = _fast_paths(device, transport.name, torch_updater.format.partition)
     comms = Comms(channels.topology, data, channels.tensor, channels.model, device, chunk_bytes, *movers, fast)
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
-    updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
-    gather, replica, watch = ParamGather(comms), Replica(engine, hooks.grads), Watch(found, model, tensors, channels)
+    updater: Updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
+    gather = ParamGather(comms, everywhere=updater.format.everywhere)
+    replica, watch = Replica(engine, hooks.grads), Watch(found, model, tensors, channels)
     scales = Scales(comms, options.max_grad_norm, waits=rule is None or options.nonfinite == "raise")
     steppers = gather, torch_updater, updater, scales
     parts = Parts(engine, comms, hooks, hooks.grads, *steppers, state_server(data), replica, watch)
@@ -146,10 +155,24 @@ def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:
         parts.replica.add(model)
 
 
-def _fast_paths(device: torch.device, transport: str, whole_tensors: bool) -> frozenset[str]:
+def _class_updater(origin: Origin, groups: list[Group], partition: str | None, channels: Channels) -> ClassUpdater:
+    if origin.optimizer is None:
+        return TorchUpdater(origin.kind, origin.arguments or {}, state_format_of(origin.kind, partition))
+    choice = Choice(origin, groups, partition, has_tensor_group=channels.tensor is not None)
+    name, found = origin.kind.__name__, choice.finding
+    if partition is None:
+        inform(
+            f'{name} runs with partition="{found.partition}"' + (f", because {found.reason}." if found.reason else ".")
+        )
+    if found.save_problem:
+        warn(f"A run with this {name} may not be resumable: {found.save_problem}. Try a save and a load early.")
+    return ForeignUpdater(origin.optimizer, choice, channels.data)
+
+
+def _fast_paths(device: torch.device, transport: str, partition: str) -> frozenset[str]:
     """Those that are turned on, and that this optimizer has a use for."""
     is_accelerator, has_group = device.type != "cpu", transport == ProcessGroupTransport.name
-    uses = {fast_paths.DEVICE_NORM: is_accelerator, fast_paths.RELAY: has_group and whole_tensors}
+    uses = {fast_paths.DEVICE_NORM: is_accelerator, fast_paths.RELAY: has_group and partition == TENSORS}
     uses[fast_paths.RUN_AHEAD] = has_group and is_accelerator
     return frozenset(name for name in fast_paths.enabled() if uses.get(name))
 
@@ -206,7 +229,10 @@ def _register(runtime: Runtime, new: ParamTable, first_entries: Entries) -> None
     parts, tensors = runtime.parts(), [param.tensor for param in new]
     take_over(tensors, parts.grads, parts.engine)
     with runtime.state.changing(parts.comms.data, "the copy of the first replica's weights"):
-        Collectives(parts.comms.data, parts.comms.chunk_bytes).broadcast(tensors, 0)
+        broadcast = partial(Collectives(parts.comms.data, parts.comms.chunk_bytes).broadcast, source=0)
+        broadcast(tensors)
+        if isinstance(parts.updater, ForeignUpdater):
+            first_entries = parts.updater.take_state(new, runtime.state, broadcast)
         parts.hooks.attach(new)
         parts.gather.extend(new)
         runtime.state.extend(new, first_entries)

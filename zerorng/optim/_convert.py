@@ -7,6 +7,7 @@ object, a scheduler that we never saw would go on driving the first, with no eff
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from typing import Any, cast
 
@@ -17,9 +18,13 @@ from torch.optim import Optimizer
 from zerorng._compat.optimizers import is_hook_table
 from zerorng._messages import warn
 from zerorng.optim import _access
+from zerorng.optim._classes import REFUSED, is_foreign
+from zerorng.optim._foreign.choice import Origin
+from zerorng.optim._foreign.instance import settings_of
 from zerorng.optim._options import Options
 from zerorng.optim._param_groups import numbered
 from zerorng.optim._sharded import ShardedOptimizer
+from zerorng.rng import _generators
 
 _OPTIONS = [name for name, p in inspect.signature(ShardedOptimizer).parameters.items() if p.kind is p.KEYWORD_ONLY]
 
@@ -42,27 +47,26 @@ def shard(optimizer: Optimizer, **options: Any) -> ShardedOptimizer:
         _require_options(optimizer, options)
         _access.add_model(optimizer, model, broadcast_buffers)
         return cast(ShardedOptimizer, optimizer)
-    kind, before = type(optimizer), dict(vars(optimizer))
-    arguments = _constructor_arguments(optimizer)
-    if kind.__module__ == "transformers.optimization" and kind.__name__ == "Adafactor":
-        options = {"partition": "tensors", **options}
+    kind, before, groups, state = type(optimizer), dict(vars(optimizer)), optimizer.param_groups, dict(optimizer.state)
+    origin = _origin_of(optimizer)
 
+    optimizer.__class__ = _sharded_class(cast(Any, kind))
     vars(optimizer).clear()
-    optimizer.__class__ = ShardedOptimizer
     sharded = cast(ShardedOptimizer, optimizer)
     try:
-        ShardedOptimizer.__init__(sharded, before["param_groups"], kind, **options, **arguments)
+        ShardedOptimizer.__init__(sharded, groups, cast(type, origin), **options)
     except BaseException:
         optimizer.__class__ = kind
         vars(optimizer).clear()
         vars(optimizer).update(before)
+        optimizer.state.update(state)
         raise
-    sharded.defaults.update(before["defaults"])
-    if before["state"]:
+    sharded.defaults.update(before.get("defaults", {}))
+    if state and origin.optimizer is None:
         # By parameter, since building may have put the groups in another order.
         params = [param for group in sharded.param_groups for param in group["params"]]
-        state = {index: before["state"][param] for index, param in enumerate(params) if param in before["state"]}
-        sharded.load_state_dict({"state": state, "param_groups": numbered(sharded.param_groups)})
+        by_index = {index: state[param] for index, param in enumerate(params) if param in state}
+        sharded.load_state_dict({"state": by_index, "param_groups": numbered(sharded.param_groups)})
     vars(sharded).update({name: hooks for name, hooks in before.items() if is_hook_table(name)})
     vars(sharded).update(
         {name: value for name, value in before.items() if name[0] != "_" and not hasattr(sharded, name)}
@@ -90,39 +94,37 @@ def _require_options(optimizer: Optimizer, options: dict[str, Any]) -> None:
         )
 
 
-def _constructor_arguments(optimizer: Optimizer) -> dict[str, Any]:
-    """The arguments that build this optimizer again. It raises if they would not give the same one."""
+@functools.cache
+def _sharded_class(kind: type) -> type[ShardedOptimizer]:
+    """Python changes an object's class only to one that is laid out alike, which a first base such as ABC upsets."""
+    while kind.__dictoffset__ and kind.__base__ is not None:
+        kind = kind.__base__
+    if kind is object:
+        return ShardedOptimizer
+    return type(ShardedOptimizer.__name__, (kind, ShardedOptimizer), {"__module__": ShardedOptimizer.__module__})
+
+
+def _origin_of(optimizer: Optimizer) -> Origin:
+    """One of torch's classes is built again. Any other optimizer lives on inside, with all that it has."""
     kind = type(optimizer)
     names = inspect.signature(kind).parameters
     arguments = {name: value for name, value in optimizer.defaults.items() if name in names}
-    if getattr(torch.optim, kind.__name__, None) is kind:
-        return arguments
-    if callable(getattr(optimizer, "eval", None)):
-        raise ValueError(
-            f"{kind.__name__} swaps the weights in train() and eval(), which a sharded optimizer can't do. "
-            "Use an optimizer without those methods, such as AdamW."
-        )
+    if kind in REFUSED or not is_foreign(kind):
+        return Origin(kind, arguments)
+    inner = object.__new__(kind)
+    vars(inner).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    vars(inner).update({name: type(table)() for name, table in vars(optimizer).items() if is_hook_table(name)})
+    return Origin(kind, arguments if _builds_its_like(optimizer, arguments) else None, inner)
+
+
+def _builds_its_like(optimizer: Optimizer, arguments: dict[str, Any]) -> bool:
     try:
-        rebuilt = kind([torch.zeros(2, 2, requires_grad=True)], **arguments)
-    except (TypeError, ValueError) as error:
-        problem = f"building it from its defaults raises {error!r}"
-    else:
-        mine, its = _settings(optimizer), _settings(rebuilt)
-        if not (lost := [name for name in its if mine.get(name) != its[name]]):
-            return arguments
-        problem = f"{', '.join(lost)} can't be read from its defaults"
-    raise ValueError(
-        f"zerorng can't shard this {kind.__name__}: {problem}. Build it as "
-        f"zerorng.ShardedOptimizer(params, {kind.__name__}, partition=..., **arguments), and hand that over."
-    )
-
-
-def _settings(optimizer: Optimizer) -> dict[str, str]:
-    """What a class keeps in attributes of its own."""
-    tables = ("defaults", "state", "param_groups")
-    return {
-        name: repr(value) for name, value in vars(optimizer).items() if name not in tables and not is_hook_table(name)
-    }
+        with _generators.preserved():
+            rebuilt = type(optimizer)([torch.nn.Parameter(torch.zeros(2, 2))], **arguments)
+    except Exception:
+        return False
+    own = settings_of(optimizer)
+    return all(repr(own.get(name)) == repr(value) for name, value in settings_of(rebuilt).items())
 
 
 def _let_schedulers_watch(optimizer: ShardedOptimizer) -> None:

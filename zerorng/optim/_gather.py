@@ -10,7 +10,7 @@ from zerorng._grads.shards import GradShards
 from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
 from zerorng.comm._transports.base import Handle
-from zerorng.optim._relay import Relay
+from zerorng.optim._relay import Relay, Spread
 
 
 class ParamGather:
@@ -20,13 +20,15 @@ class ParamGather:
     from then until the handle has been waited for.
     """
 
-    def __init__(self, comms: Comms) -> None:
+    def __init__(self, comms: Comms, *, everywhere: bool = False) -> None:
         self._comms = comms
         self.table = _ops.TensorTable(0, comms.device)
         self._tensors: list[torch.Tensor] = []
         self._addresses: list[int] = []
         self._params: ParamTable = ()
-        self._relay = Relay(comms) if fast_paths.RELAY in comms.fast_paths else None
+        self._relay: Relay | Spread | None = Relay(comms) if fast_paths.RELAY in comms.fast_paths else None
+        if everywhere and comms.data.size > 1:
+            self._relay = Spread(comms)
         self._has_dtensors = False
         self._open: list[int] = []
         self._staged: list[int] = []  # Parameters that are not contiguous, for which `table` holds a copy.

@@ -10,7 +10,7 @@ from zerorng.comm._limits import parse_chunk_bytes, parse_timeout
 from zerorng.comm._transports.choice import TRANSPORTS
 from zerorng.rng import _hooks as rng_hooks
 
-ELEMENTS, TENSORS = PARTITIONS = ("elements", "tensors")
+ELEMENTS, TENSORS, NONE = PARTITIONS = ("elements", "tensors", "none")  # from the most sharded to the least
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Keeping every link equally busy when each tensor has one owner."""
+"""Taking gradients from the ranks' even slices to those that update whole tensors."""
 
 from typing import cast
 
@@ -9,7 +9,7 @@ from zerorng import _ops
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import ParamTable
 from zerorng._grads.shards import GradShards
-from zerorng._plan.chunks import sum_dtype
+from zerorng._plan.chunks import plan_chunks, sum_dtype
 from zerorng._plan.masks import where
 from zerorng._plan.relay import plan_rounds
 from zerorng.comm._transports.messages import Message, all_to_all
@@ -47,9 +47,7 @@ class Relay:
 
     def distribute(self, params: ParamTable, weights: _ops.TensorTable, update: _ops.Update | None) -> None:
         """Apply `update` to this rank's tensors, and give every rank its slice of them. Collective."""
-        if update is not None:
-            rows = [(index, 0, params[index].partition.numel, 0, 0) for index in self._owned]
-            update.apply(np.array(rows, dtype=np.int64).reshape(-1, 5))
+        _apply_whole(update, params, self._owned)
         self._wholes.drop_all(self._owned)
         if self._outward:
             self._transport.exchange(self._outward, weights, weights, "parameters from their owners").wait()
@@ -69,3 +67,42 @@ class Relay:
     def _bytes_sent(self, messages: list[Message]) -> int:
         me = self._comms.data.group_rank
         return sum((each.outbox_numel - each.splits[1][me]) * each.dtype.itemsize for each in messages if each.splits)
+
+
+class Spread:
+    """As `Relay`, when every rank updates every tensor: the sums are gathered, and each rank has its slice already.
+
+    The parameters are still gathered afterwards, so replicas stay equal even if their updates differ in some bit.
+    """
+
+    def __init__(self, comms: Comms) -> None:
+        self._comms, self._plans = comms, _ops.LaunchCache()
+        self._wholes = _ops.TensorTable(0, comms.device)
+        self._present: list[int] = []
+
+    def collect(self, params: ParamTable, shards: GradShards) -> _ops.TensorTable:
+        """Copies of all the whole sums, which last until `distribute`. Collective."""
+        comms, self._present = self._comms, where(shards.present)
+        sliced = [shards.params[index] for index in self._present]
+        self._wholes.grow(len(params))
+        for param in sliced:
+            whole = torch.empty(param.partition.numel, dtype=param.sum_dtype, device=param.device)
+            whole[param.start : param.stop] = shards.table[param.index]
+            self._wholes.put(param.index, whole)
+        rows = [(param.index, param.partition, param.sum_dtype) for param in sliced]
+        chunks = self._plans.get(shards.present.tobytes(), lambda: plan_chunks(rows, comms.transport.chunk_bytes))
+        comms.transport.all_gather(chunks, self._wholes, None).wait()
+        own_bytes = sum((param.stop - param.start) * param.sum_dtype.itemsize for param in sliced)
+        comms.traffic.relayed(own_bytes * (comms.data.size - 1), 0)
+        return self._wholes
+
+    def distribute(self, params: ParamTable, weights: _ops.TensorTable, update: _ops.Update | None) -> None:
+        """Apply `update` to all the tensors."""
+        _apply_whole(update, params, self._present)
+        self._wholes.drop_all(self._present)
+
+
+def _apply_whole(update: _ops.Update | None, params: ParamTable, indices: list[int]) -> None:
+    if update is not None:
+        rows = [(index, 0, params[index].partition.numel, 0, 0) for index in indices]
+        update.apply(np.array(rows, dtype=np.int64).reshape(-1, 5))

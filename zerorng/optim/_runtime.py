@@ -33,7 +33,7 @@ from zerorng.optim._replica import Replica
 from zerorng.optim._report import StepHistory
 from zerorng.optim._state import ShardedState
 from zerorng.optim._updaters.base import Updater
-from zerorng.optim._updaters.torch_updater import TorchUpdater
+from zerorng.optim._updaters.foreign import ClassUpdater
 from zerorng.optim._watch import Watch
 
 _CLOSE = Quit.call
@@ -63,7 +63,7 @@ class Parts:
     hooks: GradHooks
     grads: ShardedGrads
     gather: ParamGather
-    torch_updater: TorchUpdater  # It also knows the class's defaults.
+    torch_updater: ClassUpdater  # It also knows the class's defaults.
     updater: Updater
     scales: Scales
     server: StateServer
@@ -97,7 +97,7 @@ class Runtime:
         self.param_groups = groups
 
     def hyperparameters(self) -> dict[str, dict[str, Any]]:
-        return _param_groups.hyperparameters(self.param_groups, self.parts(Status.BROKEN).torch_updater.defaults)
+        return _param_groups.hyperparameters(self.param_groups, self.parts(Status.BROKEN).torch_updater.compared_keys)
 
     def detach(self, reason: str) -> None:
         """Let go of the parameters without waiting. The state can still be saved."""

@@ -18,7 +18,8 @@ from zerorng._compat.interrupts import undisturbed
 from zerorng._compat.optimizers import state_dict_hooks
 from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
-from zerorng.optim import _build, _full_state, _state_dict, _step
+from zerorng.optim import _build, _full_state, _members, _state_dict, _step
+from zerorng.optim._foreign.choice import Origin
 from zerorng.optim._pause import resume
 from zerorng.optim._report import StepReport
 from zerorng.optim._runtime import Runtime
@@ -40,7 +41,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         seed: Seed the random streams here, in a script that never calls `zerorng.init`.
         process_group: The ranks that hold the same parameters. By default the layout's replicas, or the world.
         nonfinite: On inf or NaN gradients all ranks "skip" the step and warn, or all "raise".
-        partition: "elements" or "tensors". A class that zerorng doesn't know must be given one.
+        partition: How the state is divided: "elements", "tensors" or "none". By default, as finely as is right.
         transport: "auto", "shared_memory", "sockets" or "process_group".
         timeout: The longest wait for a peer, in seconds or as a timedelta. By default the process group's.
         check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
@@ -60,7 +61,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         seed: int | None = None,
         process_group: dist.ProcessGroup | None = None,
         nonfinite: Literal["skip", "raise"] = "skip",
-        partition: Literal["elements", "tensors"] | None = None,
+        partition: Literal["elements", "tensors", "none"] | None = None,
         transport: Literal["auto", "shared_memory", "sockets", "process_group"] = "auto",
         timeout: float | timedelta | None = None,
         check_every: int | None = None,
@@ -74,10 +75,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
             torch.optim.Optimizer.__init__(bare, params, {})
             return bare.param_groups
 
-        self._zerorng = _build.build(read_groups, optimizer_class, defaults, options)
+        origin = optimizer_class if isinstance(optimizer_class, Origin) else Origin(optimizer_class, defaults)
+        self._zerorng = _build.build(read_groups, origin, options)
         self.__setstate__({key: value for key, value in vars(bare).items() if key not in ("state", "param_groups")})
         self.defaults = dict(self._zerorng.parts().torch_updater.defaults)
         weakref.finalize(self, self._zerorng.finalize).atexit = False
+
+    def __getattr__(self, name: str) -> Any:
+        """The public attributes and methods of a class that is not torch's."""
+        return _members.get(vars(self).get("_zerorng"), name, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not _members.set_if_its(vars(self).get("_zerorng"), name, value):
+            super().__setattr__(name, value)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -108,6 +118,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def max_chunk_bytes(self) -> int:
         """The limit in force."""
         return self._zerorng.config.chunk_bytes
+
+    @property
+    def partition(self) -> str:
+        """The partition in use: "elements", "tensors" or "none"."""
+        return self._zerorng.state.format.partition
 
     @property
     def transport(self) -> str:

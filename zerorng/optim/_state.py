@@ -20,6 +20,7 @@ from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.params import ParamTable, ShardedParam
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
+from zerorng.optim._packing import pack
 from zerorng.optim._scale import StepScale
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_format import Entries as Entries
@@ -161,7 +162,10 @@ class ShardedState:
         self._lifecycle.require(Status.DETACHED)
         self.settle()
         kept = self.kept_keys() or []
-        return [self._export(param, kept) for param in self.params]
+        shards = [self._export(param, kept) for param in self.params]
+        for shard in shards if self.format.packages else ():
+            shard.whole.update(pack(shard.whole, self.format.packages))
+        return shards
 
     def export_one(self, param: ShardedParam) -> StateShard:
         """As `export`, in a time that does not grow with the model unless the program has keys of its own."""

@@ -11,6 +11,7 @@ from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ShardedParam
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._control.differences import all_or_none
+from zerorng.optim import _class_state
 from zerorng.optim._param_groups import Group, check_group, numbered
 from zerorng.optim._runtime import Runtime
 from zerorng.optim._state import StateShard, copy_of
@@ -29,8 +30,9 @@ def gather(runtime: Runtime) -> dict[str, Any]:
     data, request = parts.comms.data, (parts.grads.optimizer_id, "state", own.version, parts.comms.data.timeout_s)
     states: dict[int, dict[str, Any]] = {}
     kept: dict[int, dict[str, Any]] = {}
-    for peer in range(data.size):
-        shards = own.export() if peer == data.group_rank else parts.server.fetch(data, peer, *request)
+    own_shards, extras = _class_state.export(runtime)
+    for peer in [data.group_rank] if own.format.everywhere else range(data.size):
+        shards = own_shards if peer == data.group_rank else parts.server.fetch(data, peer, *request)
         for param, shard in zip(own.params, shards, strict=True):
             if shard.whole or shard.sharded:
                 _fill(states.setdefault(param.index, {}), param, shard, peer)
@@ -52,7 +54,7 @@ def gather(runtime: Runtime) -> dict[str, Any]:
             key: param.as_param(value).cpu() if own.format.is_sharded(key, value) else value
             for key, value in values.items()
         } | {key: _cpu_copy(value) for key, value in kept.get(index, {}).items()}
-    return {"state": state, "param_groups": groups}
+    return _class_state.to_state_dict({"state": state, "param_groups": groups}, own.format.packages, extras)
 
 
 def groups_to_save(runtime: Runtime) -> list[Group]:
@@ -93,6 +95,7 @@ def load(runtime: Runtime, state_dict: dict[str, Any]) -> None:
     """Take this rank's shards of a whole state. All ranks check theirs before any changes."""
     parts, params = runtime.parts(Status.DETACHED), runtime.state.params
     with all_or_none(lambda facts: parts.engine.barrier(Barrier(_LOAD, facts), parts.comms.data)) as facts:
+        state_dict = _class_state.from_state_dict(runtime, state_dict)
         if not isinstance(state_dict, dict) or not {"state", "param_groups"} <= state_dict.keys():
             found = list(state_dict)[:5] if isinstance(state_dict, dict) else type(state_dict).__name__
             raise ValueError(f'This is no optimizer\'s state dict: it has {found}, not "state" and "param_groups".')
@@ -108,6 +111,7 @@ def load(runtime: Runtime, state_dict: dict[str, Any]) -> None:
         pairs = list(zip(params, states, strict=True))
         listed = saved_groups[0].get(KEPT)
         shards = [_cut(runtime.state.format, param, values, listed, may_be_blank) for param, values in pairs]
+        groups, shards = _class_state.unpacked(runtime, groups, shards)
         seed, clock = saved_groups[0].get(SEED), saved_groups[0].get(CLOCK)
         if seed is not None:
             rng_hooks.check_seed(seed)
@@ -139,7 +143,10 @@ def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
     for number, (group, loaded) in enumerate(zip(groups, saved, strict=True)):
         if missing := [key for key in ("lr", "betas", "momentum", "eps") if key in group and key not in loaded]:
             raise ValueError(f"Saved group {number} lacks {missing}, so it is not {class_name}'s. Use its class.")
-        merged.append(group | {key: copy.deepcopy(value) for key, value in loaded.items() if key not in ours})
+        merged.append(
+            _class_state.without_counters(runtime, group)
+            | {key: copy.deepcopy(value) for key, value in loaded.items() if key not in ours}
+        )
         if class_name == "AdamW" and "decoupled_weight_decay" in group:
             merged[-1]["decoupled_weight_decay"] = True
         check_group(merged[-1], f"saved group {number}", defaults)
@@ -155,6 +162,7 @@ def install(runtime: Runtime, groups: list[Group], shards: list[StateShard]) -> 
             group.update(values)
         parts.updater.reset()
         runtime.state.replace(shards)
+        _class_state.finish_loading(runtime, groups)
 
     runtime.state.change(parts.comms.data, "loading the optimizer's state", lambda: write, parts.updater.reset)
     runtime.history.forget_skips()
@@ -168,7 +176,7 @@ def _cut(
     format: StateFormat, param: ShardedParam, values: dict[str, Any], listed: list[Any] | None, may_be_blank: bool
 ) -> StateShard:
     shard, (start, stop) = StateShard(), param.element_range()
-    is_blank = ("step" in values or may_be_blank) and _is_blank(values)
+    is_blank = (("step" in values and not format.packages) or may_be_blank) and _is_blank(values)
     for key, value in values.items():
         if is_kept(format, key, listed):
             is_spread = is_dtensor(param.tensor) and getattr(value, "shape", None) == param.tensor.shape

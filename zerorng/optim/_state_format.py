@@ -8,6 +8,7 @@ import torch
 from zerorng import _ops
 from zerorng._compat.tensors import local_tensor
 from zerorng._grads.params import ShardedParam
+from zerorng.optim._options import ELEMENTS, NONE, TENSORS
 from zerorng.optim._state_slice import plain
 
 MASTER = "master"  # The key of a 16-bit parameter's FP32 master, wherever state is saved.
@@ -31,6 +32,12 @@ class StateFormat:
     scalars: frozenset[str]  # The entries that are one value for a whole parameter.
     steps_are_tensors: bool = False  # Old versions of torch saved them as numbers.
     keys: frozenset[str] = frozenset()  # The entries that the class is known to make.
+    everywhere: bool = False  # With `whole_tensors`: every replica is the owner.
+    packages: frozenset[str] = frozenset()  # Those of a class that is not torch's, whose state may hold their objects.
+
+    @property
+    def partition(self) -> str:
+        return NONE if self.everywhere else TENSORS if self.whole_tensors else ELEMENTS
 
     @property
     def has_all_keys(self) -> bool:
@@ -74,6 +81,8 @@ class StateFormat:
 
     def as_loaded(self, param: ShardedParam, key: str, value: Any) -> Any:
         """A saved value on the device, and in the precision, that the update needs."""
+        if self.packages and self.whole_tensors:
+            return value  # The class's own load_state_dict() sees to it.
         if key == "step" and not isinstance(value, torch.Tensor) and self.steps_are_tensors:
             return torch.tensor(float(value), dtype=torch.float32, device="cpu")
         if not isinstance(value, torch.Tensor):

@@ -16,6 +16,7 @@ from zerorng.optim._param_groups import check_group
 from zerorng.optim._runtime import Parts, Runtime
 from zerorng.optim._scale import StepScale, norm_rider
 from zerorng.optim._updaters.base import Operands
+from zerorng.optim._updaters.foreign import ForeignUpdater
 from zerorng.rng import _hooks as rng_hooks
 
 _NEWS = 1  # No signal has the number 0, so its bit says that a replica's `Watch` has news.
@@ -73,6 +74,8 @@ def _problem(runtime: Runtime, parts: Parts) -> str | None:
             check_group(group, f"group {number}", parts.torch_updater.defaults)
     except ValueError as error:
         return str(error)
+    if isinstance(updater := parts.updater, ForeignUpdater) and (problem := updater.problem(runtime.param_groups)):
+        return problem
     return next(filter(None, [params[index].change() for index in parts.gather.moved()]), None)
 
 

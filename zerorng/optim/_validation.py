@@ -10,11 +10,17 @@ from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPE
 from zerorng._plan.chunks import segment_numel, sum_dtype
 from zerorng._plan.partition import assign
 from zerorng.comm._control.channel import Channel
+from zerorng.optim._state_format import StateFormat
 from zerorng.optim._tensor_parallel import digest
 
 
 def shard_params(
-    groups: list[dict[str, Any]], first: int, earlier: ParamTable, data: Channel, whole: bool, known: dict[int, str]
+    groups: list[dict[str, Any]],
+    first: int,
+    earlier: ParamTable,
+    data: Channel,
+    format: StateFormat,
+    known: dict[int, str],
 ) -> ParamTable:
     """Records for the parameters of `groups`, which are numbered from `first` and follow the `earlier` ones.
 
@@ -31,9 +37,12 @@ def shard_params(
     _check_together([(param.tensor, param.name) for param in earlier] + [row[:2] for row in rows])
     sizes, loads = [(real_numel(row[0]), row[-1]) for row in rows], [(p.partition, p.category) for p in earlier]
     new: list[ShardedParam] = []
-    for row, partition in zip(rows, assign(sizes, data.size, whole_tensors=whole, earlier=loads), strict=True):
+    partitions = assign(
+        sizes, data.size, whole_tensors=format.whole_tensors, everywhere=format.everywhere, earlier=loads
+    )
+    for row, partition in zip(rows, partitions, strict=True):
         local, (start, stop) = local_tensor(row[0]), partition.bounds(data.group_rank)
-        holds_state = stop > start or (not partition.numel and data.group_rank == partition.first)
+        holds_state = format.everywhere or stop > start or (not partition.numel and data.group_rank == partition.first)
         form = local.shape, local.dtype, local.device
         new.append(ShardedParam(len(earlier) + len(new), *row, *form, partition, start, stop, holds_state))
     return tuple(new)

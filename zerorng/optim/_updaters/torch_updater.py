@@ -1,4 +1,4 @@
-"""The user's optimizer class, run on this rank's shards."""
+"""One of torch's optimizer classes, run on this rank's shards."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from zerorng.optim._updaters.base import Operands
 
 
 class TorchUpdater:
-    """The updater for all that has no fused kernel: an instance of the user's class, which sees only shards.
+    """The updater for all that has no fused kernel: an instance of torch's class, which sees only shards.
 
     It has a stand-in for each parameter, which points at the shard, or at its master, for the length of a step.
     """
@@ -32,6 +32,11 @@ class TorchUpdater:
     @property
     def defaults(self) -> dict[str, Any]:
         return self._optimizer.defaults
+
+    @property
+    def compared_keys(self) -> list[str]:
+        """What must be equal in all replicas' groups."""
+        return list(self.defaults)
 
     def add(self, groups: list[Group], new: ParamTable) -> Entries:
         """Take on groups, fill in their defaults, and return any state that the class makes right away."""
@@ -66,10 +71,8 @@ class TorchUpdater:
         self._lent = params
         for param in params:
             stand_in, values = self._stand_ins[param.index], param.own_elements(weights[param.index])
-            if param.needs_master:  # Take in what was written to the parameter, as the fused kernels do.
-                master = state.masters[param.index]
-                unchanged = master.to(values.dtype).view(torch.int16) == values.view(torch.int16)
-                values = torch.where(unchanged, master, values.float(), out=master)
+            if param.needs_master:
+                values = refresh_master(state.masters[param.index], values)
             stand_in.data = param.typed(values).view(stand_in.shape)
             stand_in.grad = param.typed(divide(grads[param.index], divisor).mul_(clip)).view(stand_in.shape)
             own = self._optimizer.state[stand_in] = state.entry_for_class(param)
@@ -105,13 +108,7 @@ class TorchUpdater:
 
     def blank_state(self, param: ShardedParam, group: Group) -> dict[str, Any]:
         """All zeros, in the shape that a whole parameter's state takes after its first step."""
-        dtype = torch.float32 if param.needs_master else param.dtype
-        whole = torch.zeros(param.shape, dtype=dtype, device="cpu", requires_grad=True)
-        whole.grad = torch.zeros_like(whole)
-        optimizer = self._class([_values(group) | {"params": [whole]}], **self._given)
-        step_without_hooks(optimizer)
-        made = optimizer.state[whole]
-        return {key: value.zero_() if isinstance(value, torch.Tensor) else 0 for key, value in made.items()}
+        return blank_state(lambda groups: self._class(groups, **self._given), param, group)
 
     def _stand_in(self, param: ShardedParam) -> torch.Tensor:
         """A tensor of the shard's shape that takes no memory."""
@@ -120,6 +117,24 @@ class TorchUpdater:
         # State made "like" a single element would keep its stride of 0.
         zeros = torch.zeros(shape if math.prod(shape) <= 1 else (), dtype=dtype, device=param.device)
         return zeros.expand(shape).detach().requires_grad_()
+
+
+def refresh_master(master: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Take in what was written to the 16-bit parameter, as the fused kernels do."""
+    unchanged = master.to(values.dtype).view(torch.int16) == values.view(torch.int16)
+    return torch.where(unchanged, master, values.float(), out=master)
+
+
+def blank_state(
+    make: Callable[[list[Group]], torch.optim.Optimizer], param: ShardedParam, group: Group
+) -> dict[str, Any]:
+    dtype = torch.float32 if param.needs_master else param.dtype
+    whole = torch.zeros(param.shape, dtype=dtype, device="cpu", requires_grad=True)
+    whole.grad = torch.zeros_like(whole)
+    optimizer = make([_values(group) | {"params": [whole]}])
+    step_without_hooks(optimizer)
+    made = optimizer.state[whole]
+    return {key: value.zero_() if isinstance(value, torch.Tensor) else 0 for key, value in made.items()}
 
 
 def _values(group: Group) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Optimizer classes that zerorng does not know: finding out how one may be sharded, running it, and saving it."""
