@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import zerorng
 from tests.ranks import on_ranks, run_ranks
@@ -21,6 +22,7 @@ KINDS = [
     ("NAdam", {}, ADAM),
     ("Adagrad", {}, ADAM),
     ("AdamW", {"partition": "tensors"}, ADAM),
+    ("AdamW", {"partition": "none"}, ADAM),
     ("Adafactor", {}, {"lr": 0.01}),
 ]
 
@@ -240,7 +242,7 @@ def everything(state, param):
 @on_ranks(1, 3)
 def test_whole_tensors_in_the_live_state_give_torchs_result():
     warnings.filterwarnings("error", ".*full_state")
-    for twins in every_kind(KINDS[:5]):
+    for twins in every_kind(KINDS[:-1]):
         twins.train(2)
         for edit in (zeros, by_mask, by_rows, out_of_place, everything):
             twins.both(lambda model, optimizer, edit=edit: [edit(optimizer.state[p], p) for p in model.parameters()])
@@ -249,7 +251,8 @@ def test_whole_tensors_in_the_live_state_give_torchs_result():
         held = sum(state[key].numel() for state in twins.optimizer.state.values() for key in moments(state)[:1])
         total = torch.tensor(held)
         torch.distributed.all_reduce(total)
-        assert total == sum(param.numel() for param in twins.model.parameters())
+        copies = world() if twins.options.get("partition") == "none" else 1
+        assert total == copies * sum(param.numel() for param in twins.model.parameters())
 
 
 def look_ahead(model, optimizer):
@@ -291,7 +294,7 @@ def _resume_from_both(partition, folder):
     return [_with_slow_weights(partition, range(2, 4), folder, source) for source in ("checkpoint", "file")]
 
 
-@pytest.mark.parametrize(("before", "after"), [("elements", "tensors"), ("tensors", "elements"), ("elements",) * 2])
+@pytest.mark.parametrize(("before", "after"), [("elements", "tensors"), ("tensors", "none"), ("none", "elements")])
 def test_a_wrappers_state_is_saved_and_resumes_at_another_size(tmp_path, before, after):
     expected = _with_slow_weights(None, range(4), tmp_path)
     run_ranks(2, _with_slow_weights, before, range(2), tmp_path)
@@ -362,3 +365,149 @@ def test_programs_that_read_slices_get_no_warning():
     assert repr(slices[0]).startswith("tensor([") and len(slices[0].numpy()) == len(slices[0].tolist())
     twins.train(2)
     torch.testing.assert_close(slices, [state["exp_avg"] for state in twins.optimizer.state.values()], rtol=0, atol=0)
+
+
+def test_an_edit_of_the_state_dict_is_noted_unless_it_is_loaded(caplog):
+    twins = Twins(name="AdamW", **ADAM)
+    twins.train(1)
+    for _, optimizer in twins.sides:
+        saved = optimizer.state_dict()
+        saved["state"][0]["exp_avg"][:2] = 0
+        optimizer.load_state_dict(saved)
+    twins.train(1)
+    assert caplog.messages == []
+    for _ in range(2):
+        twins.optimizer.state_dict()["state"][2]["exp_avg"].zero_()
+        twins.train(1)
+    assert len(caplog.messages) == 1 and "'exp_avg' of parameter 2" in caplog.text and "full_state" in caplog.text
+
+
+class Averaging(torch.optim.Optimizer):
+    """A wrapper with a `state` of its own, which pulls the weights towards their running mean."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.param_groups, self.state = optimizer, optimizer.param_groups, {}
+
+    def pull(self):
+        for param in self.param_groups[0]["params"]:
+            mean = self.state.setdefault(param, {"mean": param.detach().clone()})["mean"]
+            param.data.lerp_(mean.lerp_(param.detach(), 0.3), 0.5)
+
+
+def _with_a_wrapper(steps, path=None):
+    model = mlp()
+    wrapper = Averaging(zerorng.optim.SGD(model.parameters(), lr=0.1, momentum=0.5))
+    if steps[0]:
+        zerorng.load(path, model=model, optimizer=wrapper)
+    for step in steps:
+        for index in zerorng.microbatches(3):
+            loss_of(model, step, index).backward()
+        wrapper.optimizer.step(), wrapper.optimizer.zero_grad(), wrapper.pull()
+    if path and not steps[0]:
+        zerorng.save(path, model=model, optimizer=wrapper)
+    return digest(model.parameters())
+
+
+def test_a_checkpoint_has_the_wrappers_own_state_too(tmp_path):
+    expected = run_ranks(1, _with_a_wrapper, range(4))
+    run_ranks(2, _with_a_wrapper, range(2), tmp_path / "saved")
+    assert run_ranks(3, _with_a_wrapper, range(2, 4), tmp_path / "saved") == expected * 3
+
+
+def _with_dtensors(path, tensor_parallel):
+    layout = zerorng.init(seed=0, tensor_parallel=tensor_parallel)
+    values, placements = [torch.randn(37, 19), torch.randn(11)], [Shard(1), Replicate()]
+    if tensor_parallel > 1:
+        values = [distribute_tensor(v, layout.mesh["tp"], [p]) for v, p in zip(values, placements, strict=True)]
+    model, plain_model = (nn.ParameterList(value.clone() for value in values) for _ in range(2))
+    optimizer, plain = zerorng.optim.AdamW(model.parameters(), **ADAM), torch.optim.AdamW(plain_model, **ADAM)
+
+    def step():
+        for params, each in ((model, optimizer), (plain_model, plain)):
+            for param in params:
+                (param * param).backward(torch.ones_like(param))
+            each.step(), each.zero_grad()
+
+    def edit(state, param):
+        state["exp_avg"].mul_(param.detach())
+        state["slow"] = param.detach() * 2
+
+    def local(state):
+        return {key: value.to_local() if isinstance(value, DTensor) else value for key, value in state.items()}
+
+    step()
+    for param, plain_param in zip(model, plain_model, strict=True):
+        with optimizer.full_state(param) as state:
+            assert type(state["exp_avg"]) is type(plain.state[plain_param]["exp_avg"])
+            edit(state, param), edit(plain.state[plain_param], plain_param)
+        optimizer.state[param]["exp_avg_sq"], plain.state[plain_param]["exp_avg_sq"] = map(torch.ones_like, [param] * 2)
+    if path.exists():
+        optimizer.state.clear()
+    (zerorng.load if path.exists() else zerorng.save)(path, optimizer=optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    step()
+    for param, plain_param in zip(model, plain_model, strict=True):
+        assert type(optimizer.state[param]["slow"]) is type(param.detach())
+        with optimizer.full_state(param) as state:
+            torch.testing.assert_close(local(state), local(plain.state[plain_param]))
+    if tensor_parallel > 1:  # The tensor group shares a replicated parameter's state, and one replica a split one's.
+        for param, who in ((model[1], (0, 2)), (model[0], (3,))):
+            with (
+                pytest.raises(zerorng.RankMismatchError, match="Nothing was kept"),
+                optimizer.full_state(param) as state,
+            ):
+                state["exp_avg"].to_local().add_(rank() in who)
+
+
+def test_dtensors(tmp_path):
+    run_ranks(4, _with_dtensors, tmp_path / "saved", 2)
+    run_ranks(2, _with_dtensors, tmp_path / "saved", 1)
+
+
+class Momentum(torch.optim.Optimizer):
+    """A class that is not torch's, with a Python number for a count."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                state = self.state[param]
+                if "step" not in state:
+                    state.update(step=0, velocity=torch.zeros_like(param))
+                state["step"] += 1
+                param.sub_(state["velocity"].lerp_(param.grad, 0.5), alpha=group["lr"] / state["step"])
+
+
+def _edit_a_foreign_class(folder):
+    found = []
+    for partition in ("elements", "tensors", "none"):
+        model = mlp(torch.bfloat16)
+        optimizer = zerorng.ShardedOptimizer(model.parameters(), Momentum, partition=partition)
+        for param in model.parameters():
+            optimizer.state[param].update(step=3, velocity=param.detach().float() / 3, slow=param.detach().clone())
+        for step in range(3):
+            for index in zerorng.microbatches(2):
+                loss_of(model, step, index).backward()
+            optimizer.step(), optimizer.zero_grad()
+            for param in model.parameters():
+                with optimizer.full_state(param) as state:
+                    state["velocity"][::2] = 0
+                state = optimizer.state[param]
+                assert state["step"] == 4 + step and state["slow"].dtype == torch.bfloat16
+                param.data.copy_(state["slow"].add_(param.detach()).div_(2))
+            if step == 0:
+                saved = optimizer.state_dict()
+                optimizer.load_state_dict(saved)
+            else:
+                zerorng.save(folder / f"{world()}{partition}{step}", optimizer=optimizer)
+                zerorng.load(folder / f"{world()}{partition}{step}", optimizer=optimizer)
+        found.append(digest(model.parameters()))
+    return found
+
+
+def test_a_class_that_is_not_torchs_under_every_partition(tmp_path):
+    results = [*run_ranks(1, _edit_a_foreign_class, tmp_path), *run_ranks(2, _edit_a_foreign_class, tmp_path)]
+    assert len({each for found in results for each in found}) == 1

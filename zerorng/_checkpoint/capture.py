@@ -15,6 +15,7 @@ from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, STATEFUL, VALUE, Parameter
 from zerorng._checkpoint.tensors import address_of, box_of, dtype_name, shard_of, storable
 from zerorng._checkpoint.values import Node
+from zerorng._checkpoint.wrappers import WRAPPERS, wrappers_state
 from zerorng._compat.modules import plain_key
 from zerorng._compat.tensors import is_dtensor
 from zerorng._grads.params import SPLIT
@@ -122,7 +123,10 @@ class Capture:
                 whole = values.encode(part.whole | part.kept, name, self._hold, ("state", index))["dict"]
                 self.states[name].append([index, {"dict": whole + entries}])
         groups = values.encode(saved_groups, name, self._hold, ("param_groups",))
-        return {"state": {"dict": [["state", {"dict": []}], ["param_groups", groups]]}, "sharded": True}
+        fields = [["state", {"dict": []}], ["param_groups", groups]]
+        if wrappers := wrappers_state(optimizer):
+            fields.append([WRAPPERS, values.encode(wrappers, name, self._hold, (WRAPPERS,))])
+        return {"state": {"dict": fields}, "sharded": True}
 
     def _hold(self, tensor: torch.Tensor) -> Node:
         local, shape = storable(tensor), box_of(tensor).shape
@@ -145,5 +149,5 @@ def with_states(variant: dict[str, Any], states: list[Node]) -> dict[str, Any]:
     for index, entry in sorted(states, key=lambda pair: pair[0]):  # Ranks before the first holder may send one too.
         by_index.setdefault(index, {}).update({json.dumps(pair[0]): pair for pair in entry["dict"]})
     merged = [[index, {"dict": list(pairs.values())}] for index, pairs in by_index.items()]
-    _, groups = variant["state"]["dict"]
-    return variant | {"state": {"dict": [["state", {"dict": merged}], groups]}}
+    _, *others = variant["state"]["dict"]
+    return variant | {"state": {"dict": [["state", {"dict": merged}], *others]}}

@@ -15,6 +15,7 @@ from zerorng._checkpoint.manifest import MODULE, OPTIMIZER, VALUE
 from zerorng._checkpoint.reader import SavedTensor
 from zerorng._checkpoint.tensors import address_of, box_of, saved_shape
 from zerorng._checkpoint.values import Keys
+from zerorng._checkpoint.wrappers import WRAPPERS, set_wrappers_state
 from zerorng._compat.modules import METADATA, is_extra_state, plain_key
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng.optim import _access
@@ -212,11 +213,7 @@ class _Stateful(Restore):
             like = _look_up(live, keys)
             if len(keys) == 3 and keys[0] == "state" and keys[1] in range(len(params)) and keys[2] != "step":
                 like = params[keys[1]]
-            if not isinstance(like, torch.Tensor):
-                return saved.read()
-            if is_dtensor(like) and saved.shape == saved_shape(like):
-                return _spread_like(like, saved.read(box_of(like)))
-            return saved.read().to(like.device)
+            return _read_beside(like, saved) if isinstance(like, torch.Tensor) else saved.read()
 
         self._state = choice.decode(on_tensor)
         if is_optimizer and choice.variant.is_sharded:
@@ -253,6 +250,13 @@ def _look_up(value: Any, keys: Keys) -> Any:
     return value
 
 
+def _read_beside(like: torch.Tensor, saved: SavedTensor) -> torch.Tensor:
+    """A tensor on the device of `like`, and spread as that is if it has its shape."""
+    if is_dtensor(like) and saved.shape == saved_shape(like):
+        return _spread_like(like, saved.read(box_of(like)))
+    return saved.read().to(like.device)
+
+
 def _spread_like(like: Any, local: torch.Tensor) -> torch.Tensor:
     from torch.distributed.tensor import DTensor
 
@@ -269,21 +273,22 @@ class _Sharded(Restore):
         listed = _kept_keys(choice)
 
         def on_tensor(keys: Keys, saved: SavedTensor) -> Any:
+            if len(keys) > 2 and keys[0] == WRAPPERS:
+                return _read_beside(params[keys[2]].tensor, saved)
             if len(keys) < 3 or keys[0] != "state" or keys[1] not in range(len(params)):
                 return saved.read()
             param = params[keys[1]]
             if _access.is_kept(format, keys[2], listed):
-                is_spread = is_dtensor(param.tensor) and saved.shape == saved_shape(param.tensor)
-                if is_spread:
-                    return _spread_like(param.tensor, saved.read(box_of(param.tensor)))
-                return saved.read().to(param.device)
+                return _read_beside(param.tensor, saved)
             if len(keys) > 3 or not format.is_sharded(keys[2], some_tensor):
                 is_needed = param.holds_state or keys[2] == "step"
                 return saved.read() if is_needed else torch.empty(saved.shape, dtype=saved.dtype, device="meta")
             _require_shape(saved, param.tensor)
             return saved.read_flat(box_of(param.tensor), *param.element_range())
 
-        state = _access.from_state_dict(optimizer, choice.decode(on_tensor))
+        state = choice.decode(on_tensor)
+        self._wrappers = state.pop(WRAPPERS, []) if choice.variant.is_sharded else []
+        state = _access.from_state_dict(optimizer, state)
         if not isinstance(state, dict) or not {"state", "param_groups"} <= state.keys():
             raise CheckpointError(f"The saved {choice.name} is not an optimizer's state.")
         self._groups = _access.groups_to_load(optimizer, state["param_groups"])
@@ -299,6 +304,7 @@ class _Sharded(Restore):
 
     def complete(self) -> None:
         _access.install_state(self._optimizer, self._groups, self._shards)
+        set_wrappers_state(self._optimizer, self._wrappers)
 
 
 def _kept_keys(choice: Choice) -> list[Any] | None:

@@ -22,6 +22,7 @@ from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
 from zerorng.optim._packing import pack
 from zerorng.optim._scale import StepScale
+from zerorng.optim._state_copies import CopyWatch
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_format import Entries as Entries
 from zerorng.optim._state_keys import StateKeys
@@ -75,12 +76,13 @@ class ShardedState:
         self.entries: Entries = _Entries(dict)
         self.masters = _ops.TensorTable(0, device)
         self.version = 0  # How many times the state has changed.
+        self.copies = CopyWatch()
         self._by_id: dict[int, ShardedParam] = {}
         self._keys = StateKeys(format)
         self._outlines = Outlines(format, self._keys, self.entries)
         self._is_shown = False  # Until the program has seen `entries`, a step need not prepare for that.
         self._has_bare_slices = False
-        self._dtypes: dict[tuple[int, str], torch.dtype] = {}  # as the class left them, by parameter and key
+        self._forms: dict[tuple[int, str], tuple[torch.device, torch.dtype]] = {}  # as the class left each tensor
         self._told: set[str] = set()
         self._changed = threading.Condition()
         self._stream = SideStream(device)
@@ -111,6 +113,7 @@ class ShardedState:
 
     def count_step(self, present: npt.NDArray[np.bool_], scale: StepScale, channel: Channel) -> None:
         """After an update, do for the entries what the updater has left undone. Collective."""
+        self.copies.check()
         if channel.size > 1:
             self._outlines.count(present, scale, channel, at_once=self._is_shown)
         if self._is_shown:
@@ -188,15 +191,20 @@ class ShardedState:
         return shard
 
     def replace(self, shards: list[StateShard]) -> None:
-        """Take over the tensors in `shards`, which has one for every parameter."""
+        """Take over the class's tensors in `shards`, which has one for every parameter."""
         self.clear()
         for param, shard in zip(self.params, shards, strict=True):
             values = shard.whole | shard.sharded
             if (master := values.pop(MASTER, None)) is not None and param.needs_master and param.holds_state:
                 self.masters.put(param.index, master.to(self.masters.device, torch.float32), param.start)
+            self.set_entry(param, self._as_loaded(param, values))
+
+    def keep(self, shards: list[StateShard]) -> None:
+        """After `replace`, take over the program's own values too."""
+        for param, shard in zip(self.params, shards, strict=True):
             self._keys.note_given(shard.kept)
-            kept = {key: _on_device(param, value) for key, value in shard.kept.items()}
-            self.set_entry(param, self._as_loaded(param, values) | kept)
+            for key, value in shard.kept.items():
+                self.entries[param.tensor][key] = _on_device(param, value)
 
     def plan_edit(
         self, param: ShardedParam, written: dict[str, Any], removed: list[str], in_place: set[str]
@@ -210,7 +218,7 @@ class ShardedState:
         kept = {key: written[key] for key in foreign if key in whole or key not in entry}
         values = {key: value for key, value in written.items() if key not in kept}
         if param.holds_state:
-            self._note_dtypes(param, entry)
+            self._note_forms(param, entry)
             values = {key: self._as_assigned(param, key, value) for key, value in values.items()}
         else:
             values = self._as_loaded(param, values)
@@ -242,14 +250,14 @@ class ShardedState:
         if not _is_plain(value) or local_tensor(value).shape != param.shape:
             return value
         part = self.format.own_part(param, value)
-        dtype = self._dtypes.get((param.index, key))
-        part = self.format.as_loaded(param, key, part) if dtype is None else part.to(param.device, dtype)
+        form = self._forms.get((param.index, key))
+        part = self.format.as_loaded(param, key, part) if form is None else part.to(*form)
         return part.clone() if part.numel() < param.shape.numel() else part
 
-    def _note_dtypes(self, param: ShardedParam, entry: dict[str, Any]) -> None:
+    def _note_forms(self, param: ShardedParam, entry: dict[str, Any]) -> None:
         for key, value in entry.items():
             if type(value) is torch.Tensor and self._has_bare_slices:
-                self._dtypes[param.index, key] = value.dtype
+                self._forms[param.index, key] = value.device, value.dtype
 
     def _mark_slices(self) -> None:
         """Put a `StateSlice` in the place of each tensor that is not what plain torch would have there."""
@@ -257,7 +265,7 @@ class ShardedState:
             return
         kept = self.kept_keys() or []
         for param in self.params:
-            self._note_dtypes(param, entry := self.entries.get(param.tensor, {}))
+            self._note_forms(param, entry := self.entries.get(param.tensor, {}))
             if (shape := self.format.shape(param)) != param.shape:
                 for key, value in list(entry.items()):
                     is_slice = type(value) is torch.Tensor and value.shape == shape
@@ -278,6 +286,7 @@ class ShardedState:
 
     def clear(self) -> None:
         self._outlines.forget_counts()
+        self.copies.forget()
         self.entries.clear()
         self.masters.drop_all(list(range(len(self.params))))
 

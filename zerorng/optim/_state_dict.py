@@ -54,6 +54,7 @@ def gather(runtime: Runtime) -> dict[str, Any]:
             key: param.as_param(value).cpu() if own.format.is_sharded(key, value) else value
             for key, value in values.items()
         } | {key: _cpu_copy(value) for key, value in kept.get(index, {}).items()}
+    own.copies.watch({own.params[index].name: values for index, values in state.items()})
     return _class_state.to_state_dict({"state": state, "param_groups": groups}, own.format.packages, extras)
 
 
@@ -163,6 +164,7 @@ def install(runtime: Runtime, groups: list[Group], shards: list[StateShard]) -> 
         parts.updater.reset()
         runtime.state.replace(shards)
         _class_state.finish_loading(runtime, groups)
+        runtime.state.keep(shards)  # Afterwards, or the class would convert them on their owners alone.
 
     runtime.state.change(parts.comms.data, "loading the optimizer's state", lambda: write, parts.updater.reset)
     runtime.history.forget_skips()
