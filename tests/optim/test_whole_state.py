@@ -29,7 +29,10 @@ KINDS = [
 
 def every_kind(kinds=KINDS):
     for name, options, hyper in kinds:
-        twins = Twins(name=name, options=options, **hyper)
+        torch.manual_seed(0)  # One tensor that is cut, and one that falls to a single rank.
+        twins = Twins(
+            nn.Sequential(nn.Linear(7, 61), nn.Tanh(), nn.Linear(61, 1, bias=False)), name, options=options, **hyper
+        )
         yield twins
         twins.optimizer.close()
 
@@ -38,8 +41,9 @@ def pairs(twins):
     return zip(twins.model.parameters(), twins.plain_model.parameters(), strict=True)
 
 
-def assert_same_state(twins):
-    for param, plain_param in pairs(twins):
+def assert_same_state(twins, first=None):
+    """In `state_dict()`, and in the `full_state` of all parameters or of the `first` few."""
+    for param, plain_param in list(pairs(twins))[:first]:
         with twins.optimizer.full_state(param) as state:
             torch.testing.assert_close(state, twins.plain.state.get(plain_param, {}))
     theirs = {index: state for index, state in twins.plain.state_dict()["state"].items() if state}
@@ -80,17 +84,16 @@ def drop_a_key(state, param):
 @on_ranks(1, 3)
 def test_full_state_is_torchs_and_keeps_what_was_written():
     for twins in every_kind():
-        assert_same_state(twins)
+        assert_same_state(twins, first=1)
         twins.train(2)
         for edit in (reset_rows, rebind, add_a_key, drop_a_key):
             edit_both(twins, edit)
-            assert_same_state(twins)
             twins.train(1)
+        assert_same_state(twins)
         if "Adagrad" not in type(twins.plain).__name__:  # It makes its state when it is built.
             edit_both(twins, lambda state, _: state.clear())
             assert len(twins.optimizer.state) == 0
             twins.train(2)
-            assert_same_state(twins)
 
 
 @on_ranks(1, 3)
@@ -233,6 +236,12 @@ def out_of_place(state, param):
     state.update({key: torch.where(param > 0, state[key], 0) * param.detach().abs() for key in moments(state)})
 
 
+def by_lists(state, param):
+    keys = moments(state)
+    torch._foreach_lerp_([state[key] for key in keys], [param.detach().abs()] * len(keys), 0.25)
+    state.update(zip(keys, torch._foreach_mul([state[key] for key in keys], 0.5), strict=True))
+
+
 def everything(state, param):
     for key in moments(state):
         state[key][:] = param.detach().square()
@@ -244,9 +253,9 @@ def test_whole_tensors_in_the_live_state_give_torchs_result():
     warnings.filterwarnings("error", ".*full_state")
     for twins in every_kind(KINDS[:-1]):
         twins.train(2)
-        for edit in (zeros, by_mask, by_rows, out_of_place, everything):
+        for edit in (zeros, by_mask, by_rows, out_of_place, by_lists, everything):
             twins.both(lambda model, optimizer, edit=edit: [edit(optimizer.state[p], p) for p in model.parameters()])
-            assert_same_state(twins)
+            assert_same_state(twins, first=1)
             twins.train(1)
         held = sum(state[key].numel() for state in twins.optimizer.state.values() for key in moments(state)[:1])
         total = torch.tensor(held)

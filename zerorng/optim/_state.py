@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -270,7 +271,7 @@ class ShardedState:
                 for key, value in list(entry.items()):
                     is_slice = type(value) is torch.Tensor and value.shape == shape
                     if is_slice and key != "step" and key not in self.format.scalars and key not in kept:
-                        entry[key] = StateSlice.of(value, Origin(param, self._told))
+                        entry[key] = StateSlice.of(value, Origin(param, self._told, weakref.ref(self.entries)))
         self._has_bare_slices = False
 
     def move_to_host(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from zerorng._grads.params import ShardedParam
 from zerorng._messages import logger, warn
 
 CURE = "For the whole tensor, in its own shape, enter `with optimizer.full_state(p) as state:` on every rank."
+_IF_FOREIGN = 'If the code is not yours to change, build the optimizer with partition="none".'
 _IF_MEANT = "If you mean the slice, use its `.as_subclass(torch.Tensor)`."
 
 _INDEXED_WRITES = {"__setitem__", "index_put_", "index_fill_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}
@@ -33,6 +35,7 @@ class Origin:
 
     param: ShardedParam
     told: set[str]  # The kinds of notice that its optimizer has given.
+    entries: weakref.ref[dict[torch.Tensor, Any]]  # That optimizer's state.
 
 
 class StateSlice(torch.Tensor):
@@ -76,6 +79,8 @@ def plain(value: Any) -> Any:
 
 def _run(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     param = own.origin.param
+    if name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_")):
+        return _run_for_each(name, func, args, kwargs)
     if name in _INDEXED_READS | _INDEXED_WRITES and args[:1] and args[0] is own:
         return _index(own, name, func, args, kwargs)
     if name in _STATISTICS and param.partition.ranks > 1 and _is_first(own, "statistic"):
@@ -85,11 +90,8 @@ def _run(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, Any
         return torch.full((), _EXTREMES[name], device=own.device)
     is_elementwise = _is_elementwise(name)
     if is_elementwise:
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        if is_in_place and args[0].shape == param.shape != own.shape:
-            raise ValueError(f"{_describe(own)}, so {name}() can't apply it to a whole tensor. {CURE}")
-        if is_in_place and args[0] is own and not own.numel():
-            return own
+        if name.endswith("_") and not name.endswith("__") and not _prepare_target(own, name, args[0]):
+            return args[0]
         args, kwargs = [_cut(own, arg) for arg in args], {key: _cut(own, arg) for key, arg in kwargs.items()}
     result = func(*args, **kwargs)
     is_alike = is_elementwise or name in _COPIES or name.endswith("_like")
@@ -97,6 +99,35 @@ def _run(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, Any
     if is_alike and type(result) is torch.Tensor and result.shape == own.shape:
         return result if result is kwargs.get("out") else StateSlice.of(result, own.origin)
     return result
+
+
+def _run_for_each(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A `torch._foreach_` operation, whose lists may have slices of many parameters."""
+    results = []
+    for place in range(len(args[0])):
+        row = [arg[place] if type(arg) in (list, tuple) else arg for arg in args]
+        own = next((each for each in row if isinstance(each, StateSlice)), None)
+        if own is None or not name.endswith("_") or _prepare_target(own, name, row[0]):
+            row = row if own is None else [_cut(own, each) for each in row]
+            lists = [[each] if type(arg) in (list, tuple) else each for arg, each in zip(args, row, strict=True)]
+            made = func(*lists, **kwargs)
+            results += [] if name.endswith("_") else [made[0] if own is None else StateSlice.of(made[0], own.origin)]
+    return args[0] if name.endswith("_") else tuple(results)
+
+
+def _prepare_target(own: StateSlice, name: str, target: torch.Tensor) -> bool:
+    """Before an operation in place that involves this slice. Returns whether there are any elements to write.
+
+    A whole tensor that the program keeps beside the slice, and updates from it, becomes a slice. One that came from
+    plain torch's state dict is whole at first, for one.
+    """
+    param = own.origin.param
+    if target.shape in (param.shape, param.tensor.shape) and target.shape != own.shape:
+        beside = (own.origin.entries() or {}).get(param.tensor, {}).values()
+        if type(target) is not torch.Tensor or not any(target is each for each in beside):
+            raise ValueError(f"{_describe(own)}, so {name}() can't apply it to a whole tensor. {CURE} {_IF_FOREIGN}")
+        target.data = _cut(own, target).clone()
+    return bool(target.numel())
 
 
 def _index(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -110,7 +141,7 @@ def _index(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, A
     is_whole_elsewhere = own.dim() == len(param.shape) and param.partition.lengths().max() == param.partition.numel
     if is_write and is_whole_elsewhere:  # The owner has the tensor in its own shape, and makes the edit.
         return own
-    problem = f"{_describe(own)}, so an index does not mean what it means for the parameter. {CURE}"
+    problem = f"{_describe(own)}, so an index does not mean what it means for the parameter. {CURE} {_IF_FOREIGN}"
     try:
         result = func(*args, **kwargs)
     except (IndexError, RuntimeError) as error:
