@@ -21,6 +21,7 @@ CLASSES = {
     "rmsprop": ("RMSprop", {}),
     "adafactor": ("Adafactor", {}),
 }
+CASES = [*((name, None) for name in CLASSES), ("adamw", "tensors"), ("adamw", "none"), ("adafactor", "none")]
 
 
 def awkward():
@@ -61,10 +62,11 @@ def train(optimizer, params):
 def measure(transport):
     zerorng.init(seed=0)
     measured = {}
-    for name, (class_name, options) in CLASSES.items():
+    for name in CASES:
+        class_name, options = CLASSES[name[0]]
         params = list(awkward().parameters())
         optimizer = getattr(zerorng.optim, class_name)(
-            params, max_chunk_bytes=CHUNK_BYTES, transport=transport, **options
+            params, max_chunk_bytes=CHUNK_BYTES, transport=transport, partition=name[1], **options
         )
         train(optimizer, params)
         parts, last = optimizer._zerorng.parts(), optimizer.last_step
@@ -93,8 +95,9 @@ def test_the_plan_is_what_ranks_measure(ranks, transport):
     assert CLASSES.keys() == estimate.OPTIMIZERS.keys()
     params = shapes.of_model(f"{__name__}:awkward", None)
     for rank, measured in enumerate(run_ranks(ranks, measure, transport)):
-        for name, rule in estimate.OPTIMIZERS.items():
-            planned, chunks = estimate.sharded(params, ranks, rule, CHUNK_BYTES, relays=transport == "process_group")
+        for name in CASES:
+            rule, relays = estimate.OPTIMIZERS[name[0]], transport == "process_group"
+            planned, chunks = estimate.sharded(params, ranks, rule, CHUNK_BYTES, relays=relays, partition=name[1])
             *held, gradients, parameters, relayed = (by_rank[rank] for by_rank in vars(planned).values())
             assert [*held, gradients + relayed, parameters] == measured[name], name
             # The real order of gradients may pack them a little differently.

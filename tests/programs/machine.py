@@ -75,10 +75,11 @@ class Programs(RuleBasedStateMachine):
             "max_chunk_bytes": self.pick(None, None, None, 4099, 4099, 1999, 1999, 1000, 517),
             "max_grad_norm": self.pick(None, None, 0.75),
             "nonfinite": self.pick(None, None, None, "raise"),
-            "partition": self.pick(None, None, None, None, "tensors"),
+            "partition": self.pick(None, None, None, None, "tensors", "none"),
             "check_every": self.pick(None, None, None, 2),
         }
-        return Recipe(self.pick("sgd", "sgd", "momentum", *RECIPES), {k: v for k, v in options.items() if v})
+        kind = self.pick("sgd", "sgd", "momentum", *RECIPES)
+        return Recipe(kind, {k: v for k, v in options.items() if v}, is_foreign=self.sometimes(0.12))
 
     def which(self):
         return self.random.randrange(len(self.oracle.groups))

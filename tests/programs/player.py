@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
 
     kind: str = "sgd"
     options: dict = {}  # noqa: RUF012
+    is_foreign: bool = False  # The class is then a subclass of torch's, which zerorng does not know.
 
 
 class Setup(NamedTuple):
@@ -232,6 +233,9 @@ class Rank(Player):
     def build(self, which):
         name, defaults = RECIPES[self.recipes[which].kind]
         options = self.recipes[which].options | ({"model": self.model} if self.setup.knows_model else {})
+        if self.recipes[which].is_foreign:
+            kind = type(name, (getattr(torch.optim, name),), {"__module__": __name__})
+            return zerorng.ShardedOptimizer(self.param_groups(which), kind, **defaults, **options, timeout=TIMEOUT_S)
         return getattr(zerorng.optim, name)(self.param_groups(which), **defaults, **options, timeout=TIMEOUT_S)
 
     def backward(self, plans_by_rank, no_sync=()):

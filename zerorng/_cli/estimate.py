@@ -14,6 +14,7 @@ from zerorng._ops import IN_FLIGHT, Int64s
 from zerorng._plan.chunks import plan_chunks, segment_numel, sum_dtype
 from zerorng._plan.partition import assign
 from zerorng.comm._transports.shared_memory import mapped_bytes
+from zerorng.optim._options import ELEMENTS, NONE, TENSORS
 
 _MOST_CHUNKS, _MOST_SEGMENTS = 10**6, 2 * 10**8  # Beyond these the plan itself takes minutes or gigabytes.
 
@@ -59,22 +60,28 @@ class Footprint:
 
 
 def sharded(
-    params: list[torch.Tensor], ranks: int, state: StateSize, chunk_bytes: int, *, relays: bool = False
+    params: list[torch.Tensor], ranks: int, state: StateSize, chunk_bytes: int, *, relays: bool = False, partition: str | None = None
 ) -> tuple[Footprint, int]:
     """zerorng's footprint, and the chunks of one pass over the trainable parameters. A process group `relays`."""
     _require_plannable(params, ranks, chunk_bytes)
     sizes, total = [(real_numel(param), param.requires_grad) for param in params], Footprint.zeros(ranks)
-    partitions = assign(sizes, ranks, whole_tensors=state.of_whole is not None)
-    slices, trainable = assign(sizes, ranks, whole_tensors=False) if relays else partitions, []
-    for index, (param, partition, sliced) in enumerate(zip(params, partitions, slices, strict=True)):
+    if partition == ELEMENTS and state.of_whole is not None:
+        raise ValueError("This optimizer needs whole tensors, so --partition elements would be wrong. Leave it out.")
+    is_whole, everywhere = state.of_whole is not None or partition in (TENSORS, NONE), partition == NONE
+    partitions = assign(sizes, ranks, whole_tensors=is_whole, everywhere=everywhere)
+    slices, trainable = assign(sizes, ranks, whole_tensors=False) if relays or everywhere else partitions, []
+    for index, (param, cut, sliced) in enumerate(zip(params, partitions, slices, strict=True)):
         total.parameters += param.nbytes
         if param.requires_grad:
-            dtype, owned, summed = param.dtype.to_real(), partition.lengths(), sliced.lengths()
+            dtype, owned, summed = param.dtype.to_real(), cut.lengths(), sliced.lengths()
             trainable.append((index, sliced, dtype))
             itemsize = sum_dtype(dtype).itemsize
             total.gradients += summed * itemsize
-            total.gradients_relayed += (summed - owned).clip(0) * itemsize
-            total.parameters_sent += (owned - summed).clip(0) * dtype.itemsize
+            if everywhere:
+                total.gradients_relayed += summed * (ranks - 1) * itemsize
+            else:
+                total.gradients_relayed += (summed - owned).clip(0) * itemsize
+                total.parameters_sent += (owned - summed).clip(0) * dtype.itemsize
             total.masters += owned * itemsize * (dtype != sum_dtype(dtype))
             total.state += (
                 owned.clip(max=1) * state.of_whole(param.shape) if state.of_whole else owned * state.per_element

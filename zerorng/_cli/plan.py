@@ -10,6 +10,7 @@ import torch
 from zerorng._cli import estimate, shapes, text
 from zerorng._cli.estimate import OPTIMIZERS, Footprint
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes
+from zerorng.optim._options import NONE, PARTITIONS
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
 _HELD = {"parameters": "parameters", "gradients": "gradients", "masters": "FP32 masters", "state": "optimizer state"}
@@ -24,6 +25,7 @@ def add_commands(subparsers: Any) -> None:
     add("--ranks", type=text.count, required=True, help="the data-parallel ranks that share the state")
     add("--dtype", choices=_DTYPES, help="of the parameters (default: the model's own, or fp32)")
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
+    add("--partition", choices=PARTITIONS, help="how the state is divided (default: the optimizer's)")
     add("--microbatches", type=text.count, default=1, metavar="COUNT", help="a rank a step (default: 1)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="sets the chunks and buffers (default: cuda)")
     add("--max-chunk-bytes", metavar="SIZE", help="such as 16MiB (default: the optimizer's)")
@@ -38,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         params = shapes.of_model(args.model, dtype)
 
-    ours, chunks = estimate.sharded(params, args.ranks, rule, chunk_bytes, relays=args.device == "cuda")
+    relays = args.device == "cuda"
+    ours, chunks = estimate.sharded(params, args.ranks, rule, chunk_bytes, relays=relays, partition=args.partition)
     columns = {"zerorng": _column(ours, args.microbatches)}
     columns["DDP"] = _column(estimate.replicated(params, args.ranks, rule, masters=False), 1)
     if ours.masters.any():
@@ -83,6 +86,9 @@ def _notes(params: list[torch.Tensor], args: argparse.Namespace, chunks: int, ch
     notes = [f"Activations come on top. So does, in backward, about the largest gradient: {text.size(largest)}."]
     if args.ranks > 1 and args.device == "cuda":
         notes.append(f"Gradients that wait to be sent take up to {text.size(2 * largest)} more.")
+    if args.ranks > 1 and args.partition == NONE:
+        whole = sum(param.numel() * max(param.itemsize, 4) for param in params if param.requires_grad)
+        notes.append(f"During a step every rank also holds the whole gradient: {text.size(whole)}.")
     if args.ranks > 1:
         private, shared = (estimate.buffer_bytes(args.ranks, chunk_bytes, shared_memory=way) for way in (False, True))
         on_one_host = f", or {text.size(shared)} in all on one host" if args.device == "cpu" else ""
