@@ -1,5 +1,6 @@
 """One optimizer, sharded, against its own run in one process: through a save, and a resume at another size."""
 
+import functools
 import io
 import random
 import warnings
@@ -26,22 +27,28 @@ def loss_of(model, step, index):
     return (model(batch(step, index, shape=(5, 2, 6, 6))) - batch(index, step, shape=(5, 11))).square().mean()
 
 
+@torch.enable_grad()
+def _backward(model, step, is_sharded):
+    model.zero_grad()
+    for index in zerorng.microbatches(MICROBATCHES) if is_sharded else range(MICROBATCHES):
+        loss_of(model, step, index).backward()
+    for param in () if is_sharded else model.parameters():
+        param.grad /= MICROBATCHES
+    return loss_of(model, step, 0).detach()
+
+
 def train(model, optimizer, steps):
     is_sharded = isinstance(optimizer, zerorng.ShardedOptimizer)
+    name = optimizer._zerorng.config.class_name if is_sharded else type(optimizer).__name__
+    needs_closure = name.endswith(("Closure", "AliG", "SAM"))
     getattr(optimizer, "train", lambda: None)()
     for step in steps:
-        if is_sharded:
-            for index in zerorng.microbatches(MICROBATCHES):
-                loss_of(model, step, index).backward()
-        else:
-            for index in range(MICROBATCHES):
-                loss_of(model, step, index).backward()
-            for param in model.parameters():
-                param.grad /= MICROBATCHES
+        closure = functools.partial(_backward, model, step, is_sharded)
+        closure()
         # Only the first replica has the seeds of the plain run.
         for seed in (torch.manual_seed, random.seed, np.random.seed):
             seed(step + (1000 * torch.distributed.get_rank() if is_sharded else 0))
-        optimizer.step()
+        optimizer.step(*[closure] * needs_closure)
         model.zero_grad()
     getattr(optimizer, "eval", lambda: None)()
 

@@ -66,9 +66,12 @@ def pytorch_optimizer():
             found[kind.__name__] = _builder(kind, _builder(torch.optim.AdamW))
         elif not kind.__module__.startswith("torch."):
             pick = muon_groups if "use_muon" in inspect.getsource(kind) else groups
-            found[kind.__name__] = _builder(kind, matrices if kind.__name__ == "SpectralSphere" else pick, **arguments)
+            pick = matrices if kind.__name__ in ("SpectralSphere", "DeMo") else pick
+            found[kind.__name__] = _builder(kind, pick, **arguments)
     for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"):
         found[name] = _builder(getattr(package, name), _builder(torch.optim.AdamW))
+    for name in ("SAM", "FriendlySAM", "LookSAM"):
+        found[name] = _builder(getattr(package, name), base_optimizer=torch.optim.AdamW)
     return found
 
 

@@ -1,5 +1,7 @@
 """partition="none", with torch's classes and with one that nothing else can run, beside every other option."""
 
+import functools
+import math
 import random
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import zerorng
 from tests.ranks import on_ranks, run_ranks
-from tests.twins import Twins, assert_same_everywhere, digest, gathered, loss_of, mlp, rank, world
+from tests.twins import Twins, assert_same_everywhere, batch, digest, gathered, loss_of, mlp, rank, world
 
 
 class Everything(torch.optim.Optimizer):
@@ -98,7 +100,7 @@ def test_every_rank_has_plain_torchs_state():
         options = {"partition": "none", "transport": transport, "max_grad_norm": 0.1}
         for twins in (Twins(options=options), twins_of(Everything, options, noise=0.0)):
             twins.train(2)
-            torch.testing.assert_close(list(twins.optimizer.state.values()), list(twins.plain.state.values()))
+            torch.testing.assert_close(*twins.both(lambda model, each: [each.state[p] for p in model.parameters()]))
             if rank() == 1:  # No peer is asked.
                 torch.testing.assert_close(twins.optimizer.state_dict()["state"], twins.plain.state_dict()["state"])
             twins.both(lambda _, optimizer, twins=twins: optimizer.load_state_dict(twins.optimizer.state_dict()))
@@ -164,7 +166,9 @@ def test_masters_skipped_steps_and_a_later_group():
             plain.add_param_group({"params": plain_model[2].parameters()})
         (loss_of(model, step) * (float("inf") if step == 2 and rank() else 1)).backward()
         if step != 2:
-            for ours, its in zip(*([p for g in each.param_groups for p in g["params"]] for each in (optimizer, plain)), strict=True):
+            for ours, its in zip(
+                *([p for g in each.param_groups for p in g["params"]] for each in (optimizer, plain)), strict=True
+            ):
                 its.grad = optimizer.full_grad(ours)
             plain.step()
         optimizer.step(), model.zero_grad()
@@ -172,6 +176,49 @@ def test_masters_skipped_steps_and_a_later_group():
     torch.testing.assert_close(masters, list(plain_model[:3].parameters()), rtol=0, atol=0)
     torch.testing.assert_close(list(model[:3].parameters()), [each.bfloat16() for each in masters], rtol=0, atol=0)
     assert [group["count"] for group in optimizer.param_groups] == [3, 2]
+
+
+class Sharpness(torch.optim.SGD):
+    """It takes its gradient a little further uphill, and scales its step by the loss."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        moves = {param: 0.1 * param.grad for param in self.param_groups[0]["params"]}
+        torch._foreach_add_(list(moves), list(moves.values()))
+        self.zero_grad()
+        loss = closure()
+        torch._foreach_sub_(list(moves), list(moves.values()))
+        torch._foreach_mul_([param.grad for param in moves], float(loss))
+        super().step()
+
+
+@on_ranks(2)
+def test_a_class_that_calls_the_closure_itself():
+    for kind, options, hyper in (
+        (Sharpness, {"max_grad_norm": 0.1}, {"lr": 0.5, "momentum": 0.5}),
+        (torch.optim.LBFGS, {"partition": "none"}, {"max_iter": 3, "lr": 0.1}),
+    ):
+        twins = twins_of(kind, options, mlp(torch.float64), **hyper)
+
+        def closure(model, ranks, factor=1.0, kind=kind, twins=twins):
+            with torch.enable_grad():
+                if kind is not Sharpness:
+                    model.zero_grad()
+                (
+                    loss := sum(model(batch(who).double()).square().mean() for who in ranks) / len(ranks) * factor
+                ).backward()
+            if model is twins.plain_model and kind is Sharpness:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            return loss
+
+        for factor in (1.0, math.inf if rank() else 1.0, 1.0):
+            twins.optimizer.step(functools.partial(closure, twins.model, [rank()], factor))
+            if not twins.optimizer.last_step.skipped:
+                twins.plain.step(functools.partial(closure, twins.plain_model, range(world())))
+            twins.both(lambda model, _: model.zero_grad())
+            twins.check()
+        assert digest(twins.model.parameters()) != digest(mlp(torch.float64).parameters())
 
 
 @on_ranks(4)
@@ -188,7 +235,7 @@ def test_tensor_groups():
         ((shared + own) * layout.dp_rank).sum().backward()
         optimizer.step()
         assert shared.unique().tolist() == [0.5] and own.unique().tolist() == [layout.tp_rank - 0.5]
-    with pytest.raises(ValueError, match="split over a tensor group.*would drift apart"):
+    with pytest.raises(ValueError, match=r"split over a tensor group.*would drift apart"):
         zerorng.ShardedOptimizer(groups(), Everything)
     with pytest.raises(ValueError, match="split over a tensor group, but this optimizer needs whole tensors"):
         split = parallelize_module(nn.Linear(4, 4), layout.mesh["tp"], ColwiseParallel())

@@ -60,7 +60,13 @@ class Footprint:
 
 
 def sharded(
-    params: list[torch.Tensor], ranks: int, state: StateSize, chunk_bytes: int, *, relays: bool = False, partition: str | None = None
+    params: list[torch.Tensor],
+    ranks: int,
+    state: StateSize,
+    chunk_bytes: int,
+    *,
+    relays: bool = False,
+    partition: str | None = None,
 ) -> tuple[Footprint, int]:
     """zerorng's footprint, and the chunks of one pass over the trainable parameters. A process group `relays`."""
     _require_plannable(params, ranks, chunk_bytes)

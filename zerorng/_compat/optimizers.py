@@ -22,17 +22,17 @@ class _MissingMuon(torch.optim.Optimizer):
 Muon: type[torch.optim.Optimizer] = getattr(torch.optim, "Muon", _MissingMuon)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+def step_without_hooks(optimizer: torch.optim.Optimizer, *closure: Callable[[], Any]) -> None:
     """Step an inner optimizer without firing the global step hooks, which its wrapper has fired already."""
     before, after = (list(getattr(optimizer, f"_optimizer_step_{each}_hooks", {}).values()) for each in ("pre", "post"))
     for hook in before:  # Its class may have registered some of its own.
         hook(optimizer, (optimizer,), {})
-    bare_step(optimizer)()
+    bare_step(optimizer)(*closure)
     for hook in after:
         hook(optimizer, (optimizer,), {})
 
 
-def bare_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., object]:
     """The call of an optimizer's step that fires no hook."""
     step: Any = type(optimizer).step
     return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)

@@ -54,7 +54,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
     kind, refusal, timeout_s, model = origin.kind, None, None, None
     try:
         groups = read_groups()
-        if is_foreign(kind) and _tensors_of(groups):
+        if is_foreign(kind, given["partition"]) and _tensors_of(groups):
             origin = origin.built_on(groups)
             groups = list(cast(torch.optim.Optimizer, origin.optimizer).param_groups)
         timeout_s = parse_timeout(given["timeout"])
@@ -163,6 +163,11 @@ def _class_updater(origin: Origin, groups: list[Group], partition: str | None, c
     if partition is None:
         inform(
             f'{name} runs with partition="{found.partition}"' + (f", because {found.reason}." if found.reason else ".")
+        )
+    if partition is None and found.failure is not None:
+        warn(
+            f"{name} could not be tried, because {found.reason}. Every rank keeps its whole state, and its step may "
+            'fail too: it gets averaged gradients with no graph. If it works, pass partition="none".'
         )
     if found.save_problem:
         warn(f"A run with this {name} may not be resumable: {found.save_problem}. Try a save and a load early.")

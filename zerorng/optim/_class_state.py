@@ -12,7 +12,7 @@ import torch
 
 from zerorng._grads.lifecycle import Status
 from zerorng.optim import _packing
-from zerorng.optim._options import NONE
+from zerorng.optim._options import ELEMENTS, NONE
 from zerorng.optim._param_groups import Group, numbered
 from zerorng.optim._runtime import Runtime
 from zerorng.optim._state import StateShard
@@ -77,6 +77,8 @@ def from_state_dict(runtime: Runtime, saved: Any) -> Any:
     if not (groups := list(extras.pop("param_groups", ()))):
         return saved
     entries = _take_entries(extras, {number for group in groups for number in group["params"]})
+    if updater.partition == ELEMENTS:
+        return saved
     if updater.partition != NONE:
         return saved | {"state": _packing.pack(saved["state"], updater.format.packages)} if "state" in saved else saved
     if extras:

@@ -15,24 +15,29 @@ _KNOWN |= {_optim.Adafactor: TENSORS, Muon: TENSORS}
 _KNOWN_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 REFUSED = {
     _optim.LBFGS: "LBFGS can't be sharded: it searches along one direction over all parameters, and keeps one history "
-    "for them all. Use torch.optim.LBFGS in one process.",
+    'for them all. Give torch.optim.LBFGS to zerorng.shard() with partition="none".',
     _optim.SparseAdam: "SparseAdam can't be sharded: it updates only the rows in a sparse gradient, and zerorng's "
     "gradients are dense. Use zerorng.optim.Adam, which also takes sparse embedding gradients.",
 }
 
 
-def is_foreign(optimizer_class: Any) -> bool:
+def is_foreign(optimizer_class: Any, partition: Any) -> bool:
     """Whether a class is not one of torch's. It raises for anything that can't be sharded at all."""
     if not isinstance(optimizer_class, type) or not issubclass(optimizer_class, _optim.Optimizer):
         raise TypeError(
             f"optimizer_class={optimizer_class!r} must be a class such as torch.optim.AdamW, not an instance."
         )
     for refused, reason in REFUSED.items():
-        if issubclass(optimizer_class, refused):
+        if issubclass(optimizer_class, refused) and (refused, partition) != (_optim.LBFGS, NONE):
             raise ValueError(reason)
     if optimizer_class.__module__.startswith("zerorng."):
         name = optimizer_class.__name__
         raise TypeError(f"optimizer_class={name} is sharded already. Use it directly, or pass torch.optim's class.")
+    if hasattr(optimizer_class, "fused_backward"):
+        raise ValueError(
+            f"{optimizer_class.__name__} updates the weights inside backward, before the ranks' gradients can be "
+            "averaged, so replicas would drift apart. Use an optimizer that updates them in step()."
+        )
     return optimizer_class not in _KNOWN
 
 

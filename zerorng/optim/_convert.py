@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from zerorng._compat.optimizers import is_hook_table
 from zerorng._messages import warn
 from zerorng.optim import _access
-from zerorng.optim._classes import REFUSED, is_foreign
+from zerorng.optim._classes import is_foreign
 from zerorng.optim._foreign.choice import Origin
 from zerorng.optim._foreign.instance import settings_of
 from zerorng.optim._options import Options
@@ -48,7 +48,7 @@ def shard(optimizer: Optimizer, **options: Any) -> ShardedOptimizer:
         _access.add_model(optimizer, model, broadcast_buffers)
         return cast(ShardedOptimizer, optimizer)
     kind, before, groups, state = type(optimizer), dict(vars(optimizer)), optimizer.param_groups, dict(optimizer.state)
-    origin = _origin_of(optimizer)
+    origin = _origin_of(optimizer, options.get("partition"))
 
     optimizer.__class__ = _sharded_class(cast(Any, kind))
     vars(optimizer).clear()
@@ -104,12 +104,12 @@ def _sharded_class(kind: type) -> type[ShardedOptimizer]:
     return type(ShardedOptimizer.__name__, (kind, ShardedOptimizer), {"__module__": ShardedOptimizer.__module__})
 
 
-def _origin_of(optimizer: Optimizer) -> Origin:
+def _origin_of(optimizer: Optimizer, partition: Any) -> Origin:
     """One of torch's classes is built again. Any other optimizer lives on inside, with all that it has."""
     kind = type(optimizer)
     names = inspect.signature(kind).parameters
     arguments = {name: value for name, value in optimizer.defaults.items() if name in names}
-    if kind in REFUSED or not is_foreign(kind):
+    if not is_foreign(kind, partition):
         return Origin(kind, arguments)
     inner = object.__new__(kind)
     vars(inner).update({name: value for name, value in vars(optimizer).items() if name != "step"})

@@ -42,6 +42,9 @@ def pack(value: Any, packages: frozenset[str], *, notes_devices: bool = False) -
             parts = {each: getattr(item, each) for each in names}
             form = {"shape": tuple(item.shape), "stride": item.stride()}
             return {TAG: "tensor", "class": name, "context": context, "parts": _map(parts, convert)} | form
+        if type(item) is torch.Tensor and (order := _order_in_memory(item)) is not None:
+            # A product with it rounds otherwise than with its contiguous copy.
+            return {TAG: "permuted", "order": order, "tensor": convert(item.permute(order))}
         if isinstance(item, torch.Tensor):
             return {TAG: "on_device", "tensor": item} if notes_devices and not item.is_cpu else item
         if isinstance(item, torch.Generator):
@@ -61,13 +64,15 @@ def unpack(value: Any, packages: frozenset[str], device: torch.device) -> Any:
     """The value again. The tensors inside its objects go to `device`."""
 
     def inside(item: Any) -> Any:
-        return item.to(device) if isinstance(item, torch.Tensor) else convert(item)
+        return made.to(device) if type(made := convert(item)) is torch.Tensor else made
 
     def convert(item: Any) -> Any:
         if not _is_packed(item):
             return item
         if item[TAG] == "on_device":
             return item["tensor"].to(device)
+        if item[TAG] == "permuted":
+            return convert(item["tensor"]).contiguous().permute(np.argsort(item["order"]).tolist())
         if item[TAG] == "generator":
             return torch.Generator("cpu" if item["on_host"] else device).set_state(item["state"].cpu())
         if item[TAG] == "tensor":
@@ -112,6 +117,14 @@ def map_tensors(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
         return convert(item) if isinstance(item, torch.Tensor) else item
 
     return _map(value, each)
+
+
+def _order_in_memory(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from the outermost in, of a tensor that is a contiguous one transposed."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return None
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return order if tensor.permute(order).is_contiguous() else None
 
 
 def _is_packed(value: Any) -> bool:

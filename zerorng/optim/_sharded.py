@@ -18,7 +18,7 @@ from zerorng._compat.interrupts import undisturbed
 from zerorng._compat.optimizers import state_dict_hooks
 from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
-from zerorng.optim import _build, _full_state, _members, _state_dict, _step
+from zerorng.optim import _build, _closures, _full_state, _members, _state_dict, _step
 from zerorng.optim._foreign.choice import Origin
 from zerorng.optim._pause import resume
 from zerorng.optim._report import StepReport
@@ -133,7 +133,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. Every rank must call it."""
         runtime, loss = resume(self._zerorng), None
-        if closure is not None:
+        if closure is not None and _closures.wants_closure(runtime):
+            loss = _closures.ClosureStep(runtime, closure).run()
+        elif closure is not None:
             with torch.enable_grad():
                 loss = closure()
         _step.step(runtime)

@@ -9,6 +9,7 @@ import torch
 
 from zerorng.comm._control.channel import Channel
 from zerorng.rng import _generators
+from zerorng.rng import _hooks as rng_hooks
 from zerorng.rng._generators import HostState, TorchState
 
 _WHAT = "the random state for the optimizer's step"
@@ -20,6 +21,26 @@ def drawing_as_first(channel: Channel) -> Iterator[None]:
 
     Afterwards a generator that was in step with the first replica's still is, and any other is as it was.
     """
+    with _as_first(channel), _keying_the_host():
+        yield
+
+
+@contextlib.contextmanager
+def _keying_the_host() -> Iterator[None]:
+    """In a seeded run only torch's generators resume exactly at any size, so Python's and NumPy's follow from those."""
+    if not rng_hooks.is_seeded():
+        yield
+        return
+    before = _generators.get_host_state()
+    _generators.key_python_and_numpy(_generators.torch_digest())
+    try:
+        yield
+    finally:
+        _generators.set_host_state(before)
+
+
+@contextlib.contextmanager
+def _as_first(channel: Channel) -> Iterator[None]:
     if channel.size == 1:
         yield
         return

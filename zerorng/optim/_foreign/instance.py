@@ -83,6 +83,10 @@ class Instance:
                     del entries[key]
                 entries.update(left)
 
+    def is_cleared(self, param: torch.Tensor) -> bool:
+        """Whether the gradient that the class sees is None, or all zeros."""
+        return (grad := self._handle(param).grad) is None or not grad.any()
+
     def _handle(self, param: torch.Tensor) -> torch.Tensor:
         if not is_dtensor(param):
             return param

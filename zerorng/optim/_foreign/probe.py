@@ -42,6 +42,8 @@ class Finding(NamedTuple):
     keys: frozenset[str] = frozenset()  # Those of its parameters' state.
     written: frozenset[str] = frozenset()  # The keys that it changes in its groups.
     save_problem: str | None = None
+    uses_closure: bool = False  # Whether it may do more with one than call it first.
+    failure: BaseException | None = None  # What it raised on the sample.
 
 
 class Unfit(Exception):
@@ -71,7 +73,10 @@ def probe(
         except Unfit as unfit:
             if NONE not in candidates or is_split:
                 raise
-            return Finding(NONE, str(unfit))
+            is_understood = isinstance(unfit.__cause__, Communicates | None) or _runs_with_closure(makers, sample)
+            return Finding(NONE, str(unfit), uses_closure=True, failure=None if is_understood else unfit.__cause__)
+        if NONE in candidates and not is_split and plain.uses_closure():
+            return Finding(NONE, "it uses the closure's loss, or calls it at other weights", uses_closure=True)
         reason = ""
         for partition in candidates:
             found = Finding(partition, reason, keys=plain.keys, written=plain.written, save_problem=plain.save_problem)
@@ -131,8 +136,8 @@ class _Plain:
                 if act not in (Act.YES, Act.NO) and not all(each.isfinite().all() for each in self.moments[-1].weights):
                     raise FloatingPointError("weights that are not finite")
                 done += 1
-        except Communicates:
-            raise Unfit("it communicates with other processes by itself") from None
+        except Communicates as sign:
+            raise Unfit("it communicates with other processes by itself") from sign
         except Exception as error:
             optional = [at for at, act in enumerate(self.script[: done + 1]) if act is not Act.STEP]
             if (blamed := self.script[optional[-1]] if optional else None) is Act.RESUME:
@@ -144,6 +149,15 @@ class _Plain:
             del self.script[optional[-1] if optional else slice(done, None)]
             return False
         return True
+
+    def uses_closure(self) -> bool:
+        trial = Trial(self.make, self.sample, whole, Others.WITHOUT_GRADIENT)
+        try:
+            is_usual = all(trial.step_with_closure() for _ in range(2))
+        except Exception:  # It takes none, most likely.
+            return False
+        is_alike = self.draws or all(map(torch.allclose, trial.moment().weights, self.moments[2].weights))
+        return not (is_usual and is_alike)
 
     def _try_saving(self) -> str | None:
         try:
@@ -161,13 +175,22 @@ class _Plain:
 
 
 def _first_that_runs(makers: Sequence[Maker], sample: Sample) -> _Plain:
-    reason = "it refers to the model's own parameters or to another optimizer, so it can't be tried on a sample"
+    last = Unfit("it refers to the model's own parameters or to another optimizer, so it can't be tried on a sample")
     for make in makers:
         try:
             return _Plain(make, sample)
         except Unfit as unfit:
-            reason = str(unfit)
-    raise Unfit(reason)
+            last = unfit
+    raise last
+
+
+def _runs_with_closure(makers: Sequence[Maker], sample: Sample) -> bool:
+    for make in makers:
+        with contextlib.suppress(Exception):
+            trial = Trial(make, sample, whole, Others.WITHOUT_GRADIENT)
+            trial.step_with_closure()
+            return True
+    return False
 
 
 def _try(found: Finding, plain: _Plain, groups: list[Group], is_asked: bool) -> Finding:

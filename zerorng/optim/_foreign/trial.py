@@ -108,14 +108,33 @@ class Trial:
     def step(self, operators: Handler | None = None, *, has_gap: bool = False) -> None:
         loans, scale = {}, _SCALES[self._steps % len(_SCALES)]
         self._steps += 1
-        for index, (param, model, share) in enumerate(zip(self.params, self._models, self.shares, strict=True)):
-            gradient = self._sample.draw(model, self._generator) * scale * (1 + index % 3 * 4)
+        for index, (param, share) in enumerate(zip(self.params, self.shares, strict=True)):
+            gradient = self._gradient(index, scale)
             if share is not False and not (has_gap and param is self.params[-1]):
                 loans[param] = Loan(_part(param.data, share), _part(gradient, share))
         if loans or self._idles:
             watch = contextlib.nullcontext() if operators is None else OpWatch(operators)
             with self.instance.lent(self.groups, self.entries, loans, self._others), watch:
                 step_without_hooks(self.instance.optimizer)
+
+    def step_with_closure(self) -> bool:
+        """Whether the class calls a closure as most do: once, and before it has moved the weights."""
+        loans = {param: Loan(param.data) for param in self.params}
+        start, calls, scale = self.moment().weights, [], _SCALES[self._steps % len(_SCALES)]
+        self._steps += 1
+
+        def closure() -> torch.Tensor:
+            calls.append(all(map(torch.equal, start, self.moment().weights)))
+            for index, param in enumerate(self.params):
+                param.grad = self._gradient(index, scale)
+            return torch.ones((), device=self._sample.device)
+
+        with self.instance.lent(self.groups, self.entries, loans, self._others):
+            step_without_hooks(self.instance.optimizer, closure)
+        return calls == [True]
+
+    def _gradient(self, index: int, scale: float) -> torch.Tensor:
+        return self._sample.draw(self._models[index], self._generator) * scale * (1 + index % 3 * 4)
 
     def call(self, name: str) -> Any:
         """Call one of the class's methods."""

@@ -1,11 +1,13 @@
 """A class that zerorng does not know, run on this rank's part of the real parameters."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from zerorng import _ops
 from zerorng._compat.optimizers import step_without_hooks
 from zerorng._compat.tensors import local_tensor
 from zerorng._grads.params import ParamTable, ShardedParam, as_real
@@ -43,6 +45,7 @@ class ForeignUpdater:
         self._confirmed: set[str] = set()  # The outlines of groups for which the partition is right.
         self._attributes: list[str] | None = None  # Those of the parameters, until the first step.
         self._operands: Operands | None = None
+        self._has_stepped = False  # with a closure, ahead of the usual step
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -124,11 +127,12 @@ class ForeignUpdater:
     def commit(self) -> None:
         """If the class's own step raises, what it has updated stays updated, as in plain torch."""
         operands, self._operands, finding = self._operands, None, self._choice.finding
-        if operands is None or not (operands.params or finding.idles):
+        has_stepped, self._has_stepped = self._has_stepped, False
+        if operands is None or has_stepped or not (operands.params or finding.idles):
             return
         params, groups, weights, grads, state, scale, grads_are_copies = operands
         _, divisor, clip, _ = scale.resolve()
-        divide, keys = torch.Tensor.div_ if grads_are_copies else torch.Tensor.div, [set(group) for group in groups]
+        divide = torch.Tensor.div_ if grads_are_copies else torch.Tensor.div
         with contextlib.ExitStack() as stack:
             loans = {}
             for param in params:
@@ -143,10 +147,38 @@ class ForeignUpdater:
                 stack.enter_context(drawing_as_first(self._data))
             with self._lent(groups, state, loans, finding.others):
                 step_without_hooks(self.optimizer)
-        self.added_keys.update(*(group.keys() - known for group, known in zip(groups, keys, strict=True)))
 
     def reset(self) -> None:
-        self._operands = None
+        self._operands, self._has_stepped = None, False
+
+    @property
+    def uses_closure(self) -> bool:
+        return self._choice.finding.uses_closure and len(inspect.signature(self.optimizer.step).parameters) > 0
+
+    def step_with(self, closure: Callable[[], Any]) -> None:
+        """Take the class's step inside `lent_whole`. The next `commit` then has nothing left to do."""
+        step_without_hooks(self.optimizer, closure)
+        self._has_stepped = True
+
+    @contextlib.contextmanager
+    def lent_whole(
+        self, groups: list[Group], state: ShardedState, grads: dict[torch.Tensor, torch.Tensor]
+    ) -> Iterator[None]:
+        """Lend all parameters, with these gradients. One that the class clears stays cleared. Collective."""
+        wide = [param for param in self._params if param.needs_master and param.tensor.requires_grad]
+        weights = _ops.TensorTable(len(self._params), self._params[0].device)
+        for param in wide:
+            weights.put(param.index, local_tensor(param.tensor).detach().contiguous())
+        state.make_masters(wide, weights)
+        with contextlib.ExitStack() as stack:
+            loans = {param.tensor: Loan(local_tensor(param.tensor).detach()) for param in self._params}
+            loans |= self._lend_masters(self._params, state, stack)
+            loans = {tensor: Loan(loan.data, grads.get(tensor)) for tensor, loan in loans.items()}
+            with drawing_as_first(self._data), self._lent(groups, state, loans, Others.WITHOUT_GRADIENT):
+                yield
+                cleared = [tensor for tensor in grads if self._instance.is_cleared(tensor)]
+        for tensor in cleared:
+            tensor.grad = None
 
     def call(self, name: str, groups: list[Group], state: ShardedState, *args: Any, **kwargs: Any) -> Any:
         """Call one of the class's own methods, on this rank alone."""
@@ -199,7 +231,7 @@ class ForeignUpdater:
     def _lent(
         self, groups: list[Group], state: ShardedState, loans: dict[torch.Tensor, Loan], others: Others
     ) -> Iterator[None]:
-        ours = {param.tensor for param in self._params}
+        ours, keys = {param.tensor for param in self._params}, [set(group) for group in groups]
         held = [param for param in self._params if param.holds_state]
         own = {param.tensor: state.entry_for_class(param) for param in held if state.entries.get(param.tensor)}
         own |= (shared := {key: value for key, value in state.entries.items() if key not in ours})
@@ -207,6 +239,7 @@ class ForeignUpdater:
             with self._instance.lent(groups, own, loans, others):
                 yield
         finally:
+            self.added_keys.update(*(group.keys() - known for group, known in zip(groups, keys, strict=True)))
             for param in held:
                 state.set_entry(param, own.get(param.tensor, {}))
             for key in shared.keys() - own.keys():
