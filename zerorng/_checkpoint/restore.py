@@ -268,6 +268,7 @@ class _Sharded(Restore):
     """A zerorng optimizer: each rank reads its own shards, which then become the live state."""
 
     def __init__(self, choice: Choice, optimizer: Any) -> None:
+        _access.follow_resizes(optimizer)
         format, params = _access.state_format(optimizer), _access.params(optimizer)
         self._optimizer, some_tensor = optimizer, torch.empty(0)
         listed = _kept_keys(choice)

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -31,6 +32,8 @@ class GradHooks:
     Stock tools ask for one norm after another, so the first question fetches all of them. Each is given out once,
     and not after an edit or another read: a peer may have made another backward pass since.
     """
+
+    _looks: list[Callable[[], "GradHooks | None"]] | None = None
 
     def __init__(self, engine: Engine, comms: Comms, lifecycle: Lifecycle) -> None:
         self._engine = engine
@@ -78,7 +81,13 @@ class GradHooks:
                 tensor.grad = gradient
             raise
 
+    def call_before_first_gradient(self, look: Callable[[], "GradHooks | None"]) -> None:
+        """`look` may return other hooks, which have taken the place of these and get that gradient."""
+        self._looks = [look]
+
     def _hand_over(self, index: int, gradient: torch.Tensor, *, is_given_up: bool) -> None:
+        if self._looks and (successor := self._looks.pop()()) and successor is not self:
+            return successor._hand_over(index, gradient, is_given_up=is_given_up)  # noqa: SLF001
         self.grads.params[index].require_unchanged(gradient)
         before_gradient(self._engine)
         self._engine.gradient_arrived(self.grads, index, gradient, is_given_up)

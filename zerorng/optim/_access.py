@@ -7,7 +7,7 @@ import torch
 from zerorng._engine.registry import live_engines
 from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ParamTable
-from zerorng.optim import _build, _class_state, _pause, _state_dict
+from zerorng.optim import _build, _class_state, _pause, _resizing, _state_dict
 from zerorng.optim._param_groups import Group
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
@@ -36,6 +36,11 @@ def config(optimizer: Any) -> Config:
 
 def params(optimizer: Any) -> ParamTable:
     return _runtime(optimizer).state.params
+
+
+def follow_resizes(optimizer: Any) -> None:
+    """Before a load, follow weights that were resized since the optimizer was built. Every rank must call it."""
+    _resizing.follow(_runtime(optimizer))
 
 
 def state_format(optimizer: Any) -> StateFormat:

@@ -24,7 +24,7 @@ from zerorng.comm._state_server import state_server
 from zerorng.comm._streams import side_stream
 from zerorng.comm._transports.choice import choose_transport
 from zerorng.comm._transports.process_group import ProcessGroupTransport
-from zerorng.optim import _replica, _topology
+from zerorng.optim import _replica, _resizing, _topology
 from zerorng.optim._admission import Admission
 from zerorng.optim._classes import is_foreign, state_format_of
 from zerorng.optim._device_scale import Scales
@@ -111,6 +111,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
         replica.add(known)
         if data.size > 1:
             follow_plain_steps()
+        _resizing.follow_at_first_gradient(runtime)
         _start_randomness(options.seed, channels)
         average_first_gradients(new, parts.grads, engine, BUILD)
     except BaseException:
@@ -121,7 +122,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
 
 def add_group(runtime: Runtime, append: Callable[[], None]) -> None:
     """Take on the group that `append` adds to `param_groups`, or remove it again if any rank refuses."""
-    parts, groups, config = runtime.parts(), runtime.param_groups, runtime.config
+    parts, groups, config = _resizing.follow(runtime).parts(), runtime.param_groups, runtime.config
     first, admission = len(groups), Admission(_ADD, parts.engine, parts.comms)
     earlier, model = parts.grads.params, parts.replica.model
     try:

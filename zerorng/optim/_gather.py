@@ -40,6 +40,11 @@ class ParamGather:
         self._has_dtensors = any(map(is_dtensor, self._tensors))
         self.table.grow(len(self._tensors))
 
+    def replace_params(self, params: ParamTable) -> None:
+        """Take the same parameters in new shapes."""
+        self._params = params
+        self.free()
+
     def free(self) -> None:
         """Let go of the parameters' memory, which `table` would keep after they have moved."""
         self.table.drop_all(list(range(len(self._tensors))))

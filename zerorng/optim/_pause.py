@@ -9,7 +9,7 @@ from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
 from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._replica import Replica
-from zerorng.optim._runtime import Runtime
+from zerorng.optim._runtime import Parts, Runtime
 from zerorng.optim._takeover import average_first_gradients, take_over
 
 _RESUME = "using the optimizer again after train()"
@@ -47,12 +47,7 @@ def resume(runtime: Runtime, *, is_new_run: bool = False) -> Runtime:
     engine.barrier(Barrier(_RESUME), comms.data)
     hooks = GradHooks(engine, comms, runtime.lifecycle)
     take_over(tensors, hooks.grads, engine)
-    parts = dataclasses.replace(old, hooks=hooks, grads=hooks.grads, replica=Replica(engine, hooks.grads))
-    runtime.resume(parts)
-    hooks.attach(params)
-    engine.register(parts.grads)
-    parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, comms.data.timeout_s)
-    parts.server.release(old.grads.optimizer_id)
+    parts = attach(runtime, hooks)
     if is_new_run:
         Collectives(comms.data, comms.chunk_bytes).broadcast(tensors, 0)
         for tensor in tensors:
@@ -64,3 +59,16 @@ def resume(runtime: Runtime, *, is_new_run: bool = False) -> Runtime:
         warn(_LATE)
     average_first_gradients(params, parts.grads, engine, _RESUME)
     return runtime
+
+
+def attach(runtime: Runtime, hooks: GradHooks) -> Parts:
+    """Give a paused optimizer new hooks, and a new `Replica` that has no model yet. It waits for no other rank."""
+    old = runtime.parts(Status.DETACHED)
+    engine, comms, params = old.engine, old.comms, runtime.state.params
+    parts = dataclasses.replace(old, hooks=hooks, grads=hooks.grads, replica=Replica(engine, hooks.grads))
+    runtime.resume(parts)
+    hooks.attach(params)
+    engine.register(parts.grads)
+    parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, comms.data.timeout_s)
+    parts.server.release(old.grads.optimizer_id)
+    return parts

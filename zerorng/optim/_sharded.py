@@ -18,7 +18,7 @@ from zerorng._compat.interrupts import undisturbed
 from zerorng._compat.optimizers import state_dict_hooks
 from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
-from zerorng.optim import _build, _closures, _full_state, _members, _state_dict, _step
+from zerorng.optim import _build, _closures, _full_state, _members, _resizing, _state_dict, _step
 from zerorng.optim._foreign.choice import Origin
 from zerorng.optim._pause import resume
 from zerorng.optim._report import StepReport
@@ -132,7 +132,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. Every rank must call it."""
-        runtime, loss = resume(self._zerorng), None
+        runtime, loss = _resizing.follow(resume(self._zerorng)), None
         if closure is not None and _closures.wants_closure(runtime):
             loss = _closures.ClosureStep(runtime, closure).run()
         elif closure is not None:
@@ -219,7 +219,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict) if isinstance(state_dict, dict) else state_dict
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        _state_dict.load(self._zerorng, state_dict)
+        _state_dict.load(_resizing.follow(self._zerorng), state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 

@@ -97,6 +97,12 @@ class ShardedState:
             if param.tensor in first_entries:
                 self.set_entry(param, first_entries[param.tensor])
 
+    def replace_params(self, params: ParamTable) -> None:
+        """Take the same parameters, of which some that have no state have new shapes."""
+        self.params, self._by_id = params, {id(param.tensor): param for param in params}
+        self._outlines = Outlines(self.format, self._keys, self.entries)
+        self._outlines.extend(params)
+
     def find(self, tensor: torch.Tensor) -> ShardedParam:
         if (param := self._by_id.get(id(tensor))) is None:
             raise ValueError(

@@ -8,7 +8,7 @@ import torch
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPES, ParamTable, ShardedParam, real_numel
 from zerorng._plan.chunks import segment_numel, sum_dtype
-from zerorng._plan.partition import assign
+from zerorng._plan.partition import Partition, assign
 from zerorng.comm._control.channel import Channel
 from zerorng.optim._state_format import StateFormat
 from zerorng.optim._tensor_parallel import digest
@@ -41,11 +41,16 @@ def shard_params(
         sizes, data.size, whole_tensors=format.whole_tensors, everywhere=format.everywhere, earlier=loads
     )
     for row, partition in zip(rows, partitions, strict=True):
-        local, (start, stop) = local_tensor(row[0]), partition.bounds(data.group_rank)
-        holds_state = format.everywhere or stop > start or (not partition.numel and data.group_rank == partition.first)
+        local, (start, stop, holds_state) = local_tensor(row[0]), own_part(partition, data.group_rank)
         form = local.shape, local.dtype, local.device
         new.append(ShardedParam(len(earlier) + len(new), *row, *form, partition, start, stop, holds_state))
     return tuple(new)
+
+
+def own_part(partition: Partition, group_rank: int) -> tuple[int, int, bool]:
+    """Where a rank's shard starts and stops, and whether the rank holds state."""
+    start, stop = partition.bounds(group_rank)
+    return start, stop, partition.everywhere or stop > start or (not partition.numel and group_rank == partition.first)
 
 
 def check_fit(params: ParamTable, chunk_bytes: int, ranks: int, whole_tensors: bool) -> None:

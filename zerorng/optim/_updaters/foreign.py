@@ -72,6 +72,10 @@ class ForeignUpdater:
         del self.optimizer.param_groups[groups:]
         self._params = self._params[:params]
 
+    def replace_params(self, params: ParamTable) -> None:
+        """Take the same parameters in new shapes, for which the first step confirms the partition."""
+        self._params, self._attributes = params, []
+
     def take_state(
         self, new: ParamTable, sharded: ShardedState, broadcast: Callable[[list[torch.Tensor]], None]
     ) -> Entries:

@@ -58,6 +58,11 @@ class TorchUpdater:
         """Undo `add`, after some rank has refused the groups."""
         del self._optimizer.param_groups[groups:], self._stand_ins[params:]
 
+    def replace_params(self, params: ParamTable) -> None:
+        """Take the same parameters in new shapes."""
+        for param, stand_in in zip(params, self._stand_ins, strict=True):
+            stand_in.data = self._stand_in(param).data
+
     def prepare(self, operands: Operands) -> None:
         """Point the stand-ins at the shards. `commit` makes the whole update."""
         params, groups, weights, grads, state, scale, grads_are_copies = operands
