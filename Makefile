@@ -11,7 +11,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
-.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals lint bench clean
+.PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals sweep-optimizers lint bench clean
 .PHONY: gpu-check gpu-bench oldest sanitize recipes
 
 demo: .venv/has-examples
@@ -36,6 +36,11 @@ sweep-scripts: .venv/has-dev
 
 sweep-signals: .venv/has-dev
 	ZERORNG_SIGNALS=$(SIGNALS) $(BIN)/python -m pytest -s tests/checkpoint/test_preemption.py
+
+# In a folder of their own and without their requirements, since timm's would replace torch.
+sweep-optimizers: .venv/has-dev
+	$(PIP) --no-deps --upgrade --target .venv/optimizers timm muon-optimizer torchao bitsandbytes
+	PYTHONPATH=.venv/optimizers $(BIN)/python -m tests.foreign.sweep $(OPTIMIZERS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

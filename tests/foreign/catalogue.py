@@ -66,7 +66,7 @@ def pytorch_optimizer():
             found[kind.__name__] = _builder(kind, _builder(torch.optim.AdamW))
         elif not kind.__module__.startswith("torch."):
             pick = muon_groups if "use_muon" in inspect.getsource(kind) else groups
-            pick = matrices if kind.__name__ in ("SpectralSphere", "DeMo") else pick
+            pick = matrices if kind.__name__ in ("SpectralSphere", "DeMo", "LoRARite") else pick
             found[kind.__name__] = _builder(kind, pick, **arguments)
     for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"):
         found[name] = _builder(getattr(package, name), _builder(torch.optim.AdamW))

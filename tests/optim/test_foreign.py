@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import zerorng
-from tests.optim.test_unsharded import twins_of
+from tests.optim.test_unsharded import Everything, twins_of
 from tests.ranks import on_ranks
 from tests.twins import batch, loss_of, mlp, rank
+from zerorng._cli.main import main
 
 
 class Rule(torch.optim.Optimizer):
@@ -283,6 +284,42 @@ def test_a_checkpoint_builds_no_object_of_another_package():
     packed = {"zerorng_packed": "object", "class": "pathlib:PurePosixPath", "attributes": {}}
     with pytest.raises(ValueError, match="no class of this optimizer's"):
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: {"projector": packed}}})
+
+
+def test_the_packed_forms_are_for_ever():
+    optimizer, matrix = zerorng.shard(KeepsObjects(mlp().parameters(), decay=0.5)), torch.arange(917.0).view(7, 131)
+    scale = {"zerorng_packed": "on_device", "tensor": torch.tensor(2.0)}
+    entry = {
+        "moment": {"zerorng_packed": "permuted", "order": [1, 0], "tensor": matrix},
+        "projector": {"zerorng_packed": "object", "class": f"{__name__}:Projector", "attributes": {"scale": scale}},
+        "generator": {"zerorng_packed": "generator", "on_host": True, "state": torch.manual_seed(5).get_state()},
+    }
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: entry}})
+    loaded = optimizer.state_dict()["state"][0]
+    assert torch.equal(loaded["moment"], matrix.T) and loaded["moment"].stride() == (1, 131)
+    assert type(loaded["projector"]) is Projector and loaded["projector"].scale == 2
+    assert loaded["generator"].initial_seed() == 5
+
+
+def test_a_plain_optimizer_loads_the_checkpoint_and_its_export(tmp_path):
+    twins = twins_of(Everything, noise=0.0)
+    twins.train(2)
+    zerorng.save(tmp_path / "saved", optimizer=twins.optimizer)
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "out")]) == 0
+    first, second = (Everything(twins.plain_model.parameters()) for _ in range(2))
+    zerorng.load(tmp_path / "saved", optimizer=first)
+    second.load_state_dict(torch.load(tmp_path / "out" / "optimizer.pt"))
+    for plain in (first, second):
+        torch.testing.assert_close(plain.state_dict(), twins.plain.state_dict())
+
+
+def test_a_class_that_fails_on_the_sample_is_told():
+    class NeedsAGraph(Rule):
+        def direction(self, param, moment, group):
+            return torch.autograd.grad(param.grad.sum(), param)[0]
+
+    with pytest.warns(RuntimeWarning, match=r'could not be tried.*pass partition="none"'):
+        zerorng.shard(NeedsAGraph(mlp().parameters()))
 
 
 def test_the_probe_leaves_no_trace():

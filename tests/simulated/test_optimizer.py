@@ -54,7 +54,9 @@ def test_gradients_of_many_chunks():
     pair.check()
 
 
-@pytest.mark.parametrize(("name", "options"), [("Adafactor", {}), ("AdamW", {"partition": "tensors"})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("Adafactor", {}), ("AdamW", {"partition": "tensors"}), ("AdamW", {"partition": "none"})]
+)
 @on_simulated(2)
 def test_whole_tensors(name, options):
     pair = Pair(name, {"lr": 1e-3}, **options)

@@ -25,7 +25,7 @@ from zerorng._checkpoint.places import DP, INIT, PP, SP, TP, Places
 from zerorng._checkpoint.reader import Checkpoint
 from zerorng._compat.modules import METADATA
 from zerorng._layout import DIMENSIONS
-from zerorng.optim._access import CLOCK, SEED
+from zerorng.optim._access import CLOCK, SEED, for_file
 
 
 def export(checkpoint: Checkpoint, out: Path, names: list[str], report: Callable[[str], None]) -> None:
@@ -46,7 +46,7 @@ def export(checkpoint: Checkpoint, out: Path, names: list[str], report: Callable
     checkpoint.check_files()
     out.mkdir(parents=True, exist_ok=True)
     for path, choice in parts.items():
-        state = _plain(choice.decode())
+        state = _plain(for_file(choice.decode()) if choice.variant.is_sharded else choice.decode())
         if choice.variant.is_sharded and (found := seed_and_clock(checkpoint)) is not None:
             state["param_groups"][0] |= dict(zip((SEED, CLOCK), found, strict=True))
         temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")

@@ -8,6 +8,8 @@ from zerorng._engine.registry import live_engines
 from zerorng._grads.lifecycle import Status
 from zerorng._grads.params import ParamTable
 from zerorng.optim import _build, _class_state, _pause, _resizing, _state_dict
+from zerorng.optim._class_state import for_file as for_file
+from zerorng.optim._class_state import for_plain as for_plain
 from zerorng.optim._param_groups import Group
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
@@ -65,11 +67,6 @@ def from_state_dict(optimizer: Any, saved: Any) -> Any:
 def unpacked(optimizer: Any, groups: list[Group], shards: list[StateShard]) -> tuple[list[Group], list[StateShard]]:
     """What has been read, with the class's own objects built again. It may raise, and changes nothing."""
     return _class_state.unpacked(_runtime(optimizer), groups, shards)
-
-
-def for_plain(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """What a sharded optimizer has saved, as a plain one of its class loads it."""
-    return _class_state.for_plain(optimizer, saved)
 
 
 def groups_to_load(optimizer: Any, saved: list[Group]) -> list[Group]:

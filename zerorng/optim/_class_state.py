@@ -58,11 +58,20 @@ def to_state_dict(saved: dict[str, Any], packages: frozenset[str], extras: dict[
 def for_plain(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """As `to_state_dict`, of what a checkpoint holds."""
     device = optimizer.param_groups[0]["params"][0].device
-    saved = _packing.unpack(saved, _packing.packages_of(type(optimizer)), device)
-    extras = saved["param_groups"][0].pop(EXTRAS, {})
+    saved = _with_extras(_packing.unpack(saved, _packing.packages_of(type(optimizer)), device))
     for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=False):
         group.update({key: value for key, value in own.items() if _packing.is_code(value)})
-    return dict(saved | extras | {"state": saved["state"] | extras.get("state", {})})
+    return saved
+
+
+def for_file(saved: dict[str, Any]) -> dict[str, Any]:
+    """As `for_plain`, without the class. Its objects stay packed, so only zerorng can load a state that has any."""
+    return _with_extras(_packing.unpack(saved, None, _CPU))
+
+
+def _with_extras(saved: dict[str, Any]) -> dict[str, Any]:
+    extras: dict[str, Any] = saved["param_groups"][0].pop(EXTRAS, {})
+    return saved | extras | {"state": saved["state"] | extras.get("state", {})}
 
 
 def from_state_dict(runtime: Runtime, saved: Any) -> Any:

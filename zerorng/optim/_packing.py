@@ -36,7 +36,7 @@ def pack(value: Any, packages: frozenset[str], *, notes_devices: bool = False) -
 
     def convert(item: Any) -> Any:
         kind = type(item)
-        name = f"{kind.__module__}:{kind.__qualname__}"
+        name, is_own = f"{kind.__module__}:{kind.__qualname__}", kind.__module__.partition(".")[0] in packages
         if isinstance(item, torch.Tensor) and hasattr(item, "__tensor_flatten__") and not is_dtensor(item):
             names, context = item.__tensor_flatten__()
             parts = {each: getattr(item, each) for each in names}
@@ -49,19 +49,17 @@ def pack(value: Any, packages: frozenset[str], *, notes_devices: bool = False) -
             return {TAG: "on_device", "tensor": item} if notes_devices and not item.is_cpu else item
         if isinstance(item, torch.Generator):
             return {TAG: "generator", "on_host": item.device.type == "cpu", "state": item.get_state()}
-        if (
-            kind.__module__.partition(".")[0] in packages
-            and hasattr(item, "__dict__")
-            and not isinstance(item, enum.Enum)
-        ):
+        if isinstance(item, enum.Enum) and is_own:
+            return {TAG: "enum", "class": name, "name": item.name}
+        if is_own and hasattr(item, "__dict__"):
             return {TAG: "object", "class": name, "attributes": _map(vars(item), convert)}
         return item
 
     return _map(value, convert)
 
 
-def unpack(value: Any, packages: frozenset[str], device: torch.device) -> Any:
-    """The value again. The tensors inside its objects go to `device`."""
+def unpack(value: Any, packages: frozenset[str] | None, device: torch.device) -> Any:
+    """The value again. The tensors inside its objects go to `device`. With no `packages`, objects stay packed."""
 
     def inside(item: Any) -> Any:
         return made.to(device) if type(made := convert(item)) is torch.Tensor else made
@@ -73,13 +71,18 @@ def unpack(value: Any, packages: frozenset[str], device: torch.device) -> Any:
             return item["tensor"].to(device)
         if item[TAG] == "permuted":
             return convert(item["tensor"]).contiguous().permute(np.argsort(item["order"]).tolist())
+        if packages is None:
+            return item
         if item[TAG] == "generator":
             return torch.Generator("cpu" if item["on_host"] else device).set_state(item["state"].cpu())
         if item[TAG] == "tensor":
             kind = _find(item["class"], lambda kind: issubclass(kind, torch.Tensor))
             parts = _map(item["parts"], inside)
             return kind.__tensor_unflatten__(parts, item["context"], item["shape"], item["stride"])
-        made = object.__new__(_find(item["class"], lambda kind: kind.__module__.partition(".")[0] in packages))
+        kind = _find(item["class"], lambda kind: kind.__module__.partition(".")[0] in packages)
+        if item[TAG] == "enum":
+            return kind.__members__[item["name"]]
+        made = object.__new__(kind)
         vars(made).update(_map(item["attributes"], inside))
         return made
 

@@ -287,7 +287,7 @@ class ShardedState:
         for param, master in zip(self.params, self.masters.tensors, strict=True):
             if master is not None:
                 masters.put(param.index, master.cpu(), param.start)
-        for entry in self.entries.values():
+        for entry in (self.entries.get(param.tensor, {}) for param in self.params):
             entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, torch.Tensor)})
         self.masters = masters
 
