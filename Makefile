@@ -12,6 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
 .PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals sweep-optimizers lint bench clean
+.PHONY: sweep-operators
 .PHONY: gpu-check gpu-bench oldest sanitize recipes
 
 demo: .venv/has-examples
@@ -30,6 +31,9 @@ $(addprefix sweep-,$(TRANSPORTS)): sweep-%: .venv/has-dev
 
 sweep-interruptions: .venv/has-dev
 	ZERORNG_INTERRUPTIONS=lines ZERORNG_SIGNALS=2000 $(BIN)/python -m pytest -s --timeout=0 tests/interruptions/test_one_process.py
+
+sweep-operators: .venv/has-dev
+	ZERORNG_OPERATOR_STRIDE=1 $(BIN)/python -m pytest -s tests/gradient/test_operators.py
 
 sweep-scripts: .venv/has-dev
 	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential

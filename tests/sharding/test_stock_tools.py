@@ -1,6 +1,5 @@
 """Torch's own tools on `p.grad`."""
 
-import copy
 import math
 import warnings
 
@@ -127,33 +126,6 @@ def test_one_rank_reads_alone():
         twins.both(lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 0.01))
         twins.step()
     assert twins.optimizer.full_grad(twins.model[0].weight) is None
-
-
-@on_ranks(2)
-def test_other_operations_say_what_to_call():
-    twins = Twins()
-    twins.backward()
-    grad = twins.model[0].weight.grad
-    for use in (
-        lambda: grad.abs(),
-        lambda: grad * 2,
-        lambda: grad[0],
-        lambda: grad.norm(dim=0),
-        lambda: grad.add_(torch.ones_like(twins.model[0].weight)),
-        lambda: grad.mul_(torch.ones(7)),
-        lambda: grad.double().mul_(2),
-        lambda: grad.numpy(),
-        lambda: grad.tolist(),
-        lambda: copy.deepcopy(grad),
-    ):
-        with pytest.raises(RuntimeError, match=r"optimizer\.full_grad"):
-            use()
-    assert "ShardedGradient(shape=(131, 7)" in repr(grad)
-    twins.model.to("cpu").float()
-    twins.step()
-    twins.backward()
-    with pytest.raises(RuntimeError, match="has been cleared"):
-        grad.norm()
 
 
 @on_ranks(2, 3)

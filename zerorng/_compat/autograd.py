@@ -28,9 +28,23 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-def is_accumulating() -> bool:
-    """Whether autograd is adding a gradient to a leaf's `.grad` right now."""
-    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
+def accumulating_into() -> torch.Tensor | None:
+    """The leaf to whose `.grad` autograd is adding a gradient right now, or whose hooks it runs after that."""
+    node: Any = torch._C._current_autograd_node()
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def after_node(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running node and its hooks are done; at once if there is no node."""
+    if (node := torch._C._current_autograd_node()) is None:
+        callback()
+        return
+
+    def once(*_: Any) -> None:
+        handle.remove()
+        callback()
+
+    handle = node.register_hook(once)
 
 
 def will_accumulate() -> bool:
@@ -50,16 +64,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     """
 
     def at_end() -> None:
-        node = torch._C._current_autograd_node()
-        if node is None:
+        if torch._C._current_autograd_node() is None:
             callback()
-            return
-
-        def in_outer_pass(*_: Any) -> None:
-            handle.remove()
-            after_backward(callback)
-
-        handle = node.register_hook(in_outer_pass)
+        else:
+            after_node(lambda: after_backward(callback))
 
     torch.autograd.Variable._execution_engine.queue_callback(at_end)
 

@@ -38,11 +38,6 @@ def is_splitting() -> bool:
     return any(frame.f_code.co_name == "random_split" for frame in _frames_in("torch.utils.data.dataset", 10))
 
 
-def is_stock_step() -> bool:
-    """Whether the `step` of a torch optimizer is calling us."""
-    return any(frame.f_code.co_name == "wrapper" for frame in _frames_in("torch.optim.optimizer", 30))
-
-
 def groups_in_a_collective() -> set[str]:
     """The names of the process groups on which some thread is inside one of `torch.distributed`'s collectives."""
     names = set()

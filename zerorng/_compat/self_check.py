@@ -10,12 +10,16 @@ OLDEST, NEWEST_TESTED = (2, 8), (2, 16)
 # By module. These come with `import torch`, and are checked when zerorng is imported.
 CORE = {
     "torch": ["_disable_dynamo", "Tensor._make_wrapper_subclass", "Tensor._version", "ops.aten.add.Tensor._schema"],
+    "torch.utils._pytree": ["tree_leaves", "tree_map_only"],
+    "torch._ops": ["OpOverload.overloadpacket", "OpOverload.name"],
     "torch._C": [
         *("_current_graph_task_id", "_current_autograd_node", "_will_engine_execute_node"),
         *("_autograd._get_sequence_nr", "_autograd._profiler_enabled"),
         *("_dispatch_keys", "_get_dispatch_mode", "_len_torch_dispatch_stack", "_are_functorch_transforms_active"),
         *("_TorchDispatchModeKey.PROXY", "_TorchDispatchModeKey.FAKE", "_DisableTorchDispatch", "_DisableFuncTorch"),
-        *("_disabled_torch_function_impl", "_storage_Use_Count", "DisableTorchFunctionSubclass"),
+        *("_disabled_torch_function_impl", "_storage_Use_Count", "_set_conj", "_set_neg", "_is_alias_of"),
+        *("_dispatch_has_kernel", "_dispatch_has_kernel_for_dispatch_key", "TensorBase._post_accumulate_grad_hooks"),
+        *("_SetExcludeDispatchKeyGuard", "DisableTorchFunctionSubclass"),
     ],
     "torch.autograd": ["Variable._execution_engine.queue_callback"],
     "torch.distributed.distributed_c10d": [

@@ -15,6 +15,22 @@ def storageless(cls: type, shape: torch.Size, dtype: torch.dtype, device: torch.
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
 
+def storageless_like(cls: type, layout: torch.Tensor, device: torch.device) -> Any:
+    """As `storageless`, with all that `layout` has but its device."""
+    tensor: torch.Tensor = torch.Tensor._make_wrapper_subclass(
+        cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+    )
+    torch._C._set_conj(tensor, layout.is_conj())
+    torch._C._set_neg(tensor, layout.is_neg())
+    return tensor
+
+
+def take_layout(tensor: torch.Tensor, layout: torch.Tensor) -> None:
+    """Give a `storageless` tensor another shape, strides and dtype."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():
+        torch._C.TensorBase.data.__set__(tensor, storageless_like(_Inert, layout, tensor.device))  # type: ignore[attr-defined]
+
+
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.
@@ -66,8 +82,26 @@ class _Inert(torch.Tensor):
 def owns_its_memory(tensor: torch.Tensor) -> bool:
     """Whether the CPU's allocator gave this tensor all of its storage, and no other tensor shares it."""
     storage = tensor.untyped_storage()
-    is_whole = tensor.is_cpu and storage.resizable() and storage.nbytes() == tensor.nbytes
-    return is_whole and torch._C._storage_Use_Count(storage._cdata) == 2  # The second user is `storage`.
+    return tensor.is_cpu and storage.resizable() and storage.nbytes() == tensor.nbytes and has_no_alias(tensor)
+
+
+def has_no_alias(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor is known to share this one's memory."""
+    local = local_tensor(tensor)
+    if type(local) is not torch.Tensor or local.layout is not torch.strided:
+        return False
+    storage = local.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) == 2)  # The second user is `storage`.
+
+
+def shares_memory(tensor: torch.Tensor, plain: torch.Tensor) -> bool:
+    """Whether `tensor` may share the memory of a dense, plain one."""
+    local = local_tensor(tensor)
+    return local.layout is not torch.strided or torch._C._is_alias_of(local, plain)  # type: ignore[attr-defined]
+
+
+def post_accumulate_hook_count(tensor: torch.Tensor) -> int:
+    return len(tensor._post_accumulate_grad_hooks)
 
 
 def is_held_elsewhere(holder: list[Any], index: int) -> bool:
@@ -78,6 +112,12 @@ def is_held_elsewhere(holder: list[Any], index: int) -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """A number that grows with each write to `tensor`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.detach()`, which shares the tensor's version even inside `__torch_dispatch__`."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
 
 
 def is_dtensor(tensor: object) -> bool:

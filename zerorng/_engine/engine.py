@@ -1,7 +1,10 @@
 """Running one rank's collectives in the order that the replicas agree on."""
 
+import contextlib
+import dataclasses
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -14,13 +17,17 @@ from zerorng._compat.interrupts import to_the_end
 from zerorng._engine.affinity import Affinity
 from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
-from zerorng._grads.queries import DeviceNorms, Norms, gather_values, read_norms
+from zerorng._grads.checksums import checksum, digest
+from zerorng._grads.placeholder import Placeholder
+from zerorng._grads.queries import Norms, gather_cleared, gather_values, read_norms, summarize
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._grads.shards import merge_powers
+from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._grads.slots import Changes
+from zerorng._grads.summaries import Summary
 from zerorng._messages import warn
 from zerorng._protocol.coordinator import Coordinator, Rider
 from zerorng._protocol.decide import GradientConflict
-from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Quit, Read, Reduce, Request, Step
+from zerorng._protocol.requests import RESCAN, Barrier, Decision, Joined, Progress, Quit, Read, Reduce, Request, Step
 from zerorng.comm._control.channel import Channel, Withdrawn
 from zerorng.comm._devices import require_no_capture
 from zerorng.comm._state_server import find_server
@@ -44,6 +51,7 @@ _THREADS = (
 _STEP_IN_LOOP = "optimizer.step() was called inside a microbatches() loop. Call it after the loop."
 _READ_IN_LOOP = "The gradient was read inside a microbatches() loop, where it is partial. Read it after the loop."
 
+_Adopts = bool | Callable[[torch.Tensor], bool]
 _Shared = dict[str, ShardedGrads]  # The optimizers that every rank had at a decision, by id.
 
 
@@ -68,6 +76,8 @@ class Engine:
         self._pending_since = Progress()  # Where in the program the pending gradients were made.
         self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
         self._watch = OrderWatch()
+        self.may_have_joined = False  # Inside zerorng.join().
+        self.is_scanning = False
         self._lock = threading.RLock()  # Autograd has a thread for each device.
 
     @property
@@ -85,6 +95,30 @@ class Engine:
     def has_assigned_gradients(self) -> bool:
         """Whether the program has put tensors in `.grad` that no scan has taken in. Any thread may ask."""
         return not self._backward_ids and any(grads.slots.has_assigned() for grads in self.grads)
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether a loop has started or ended since the pending gradients were made."""
+        return not self.coordinator.progress.is_beside(self._pending_since)
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether this rank has nothing to send, so that one gradient can be read or edited without a scan of all."""
+        is_sending = any(grads.pending or grads.loose.is_pending for grads in self.grads)
+        return not is_sending and self._reduction is None and not self.has_moved
+
+    @property
+    def has_met_this_pass(self) -> bool:
+        """In a backward pass: whether any gradient has come from it, or from one around it."""
+        return bool(self._backward_ids)
+
+    @contextlib.contextmanager
+    def joinable(self) -> Iterator[None]:
+        before, self.may_have_joined = self.may_have_joined, True
+        try:
+            yield
+        finally:
+            self.may_have_joined = before
 
     def new_id(self) -> str:
         """An id for an optimizer that all ranks are building."""
@@ -128,18 +162,25 @@ class Engine:
                 grads.loose.set_aside(name)
                 self._pending_since = self.coordinator.progress
 
-    def scan(self, adopts: Callable[[torch.Tensor], bool] = lambda _: True) -> None:
+    def scan(self, adopts: Callable[[torch.Tensor], bool] = lambda _: True, *, is_for_a_read: bool = False) -> None:
         """Take in what the program has done to `.grad`, and its entering or leaving a loop.
 
-        An assigned gradient that it `adopts` counts as one from a backward pass. Any other stays where it is.
+        An assigned gradient that it `adopts` counts as one from a backward pass. Any other stays where it is. Unless
+        the scan `is_for_a_read`, the gradient may be about to change, so deferred results are worked out.
         """
         for grads in self.grads:
             require_no_capture(grads.comms.device)
         coordinator, progress = self.coordinator, self.coordinator.progress
         for grads in self.grads:
             grads.drop_uncommitted()
+            if not is_for_a_read:
+                self.fetch_deferred(grads)
+                grads.keep_gathered(None)
         found = [(grads, changes) for grads in self.grads if (changes := grads.slots.scan())]
-        has_moved = not progress.is_beside(self._pending_since)
+        for grads, changes in found:
+            self.fetch_deferred(grads, changes.cleared)
+            self._fetch_assigned(grads, changes)
+        has_moved = self.has_moved
         if found or has_moved or (self._reduction is not None and self._reduction.is_finishing):
             self.finish_failed_pass()
         for grads, changes in found:
@@ -150,12 +191,28 @@ class Engine:
         for grads, changes in found:
             for index, gradient in changes.assigned.items():
                 if adopts(gradient):
-                    grads.add_pending(index, gradient)
-                    grads.slots.watch(index, gradient)
+                    grads.adopt(index, gradient)
         for grads in self.grads:
             coordinator.report(coordinator.fault or grads.slots.lost_edit() or grads.loose.lost_edit(progress))
 
-    def flush(self, *, adopts: bool = True, lone: LoneRead | None = None) -> None:
+    def fetch_deferred(self, grads: ShardedGrads, indices: Iterable[int] | None = None) -> None:
+        """Work out the deferred results of these gradients, or of all, which are about to change."""
+        for index, sources in grads.take_deferred(indices):
+            if (mean := self.read_as_it_is(grads, Read(grads.optimizer_id, index))) is not None:
+                for source in sources:
+                    source.fetch(mean)
+
+    def _fetch_assigned(self, grads: ShardedGrads, changes: Changes) -> None:
+        """Put values in the place of placeholders that the program has assigned, before any gradient is cleared."""
+        before, self.is_scanning = self.is_scanning, True
+        try:
+            for index, gradient in changes.assigned.items():
+                if isinstance(gradient, Placeholder):
+                    changes.replace(index, grads.params[index].tensor, gradient.values_to_keep())
+        finally:
+            self.is_scanning = before
+
+    def flush(self, *, adopts: _Adopts = True, lone: LoneRead | None = None, is_for_a_read: bool = False) -> None:
         """Send every gradient that is pending on this rank.
 
         A tool that is going through a list of gradients may yet edit an assigned one, so it `adopts` none.
@@ -165,7 +222,7 @@ class Engine:
                 "The gradient can't be read, edited or stepped on during backward, while it is on its way to other "
                 "ranks. Do it after backward() returns, or use p.register_hook() to see this rank's own gradient."
             )
-        self.scan(lambda _: adopts)
+        self.scan(adopts if callable(adopts) else lambda _: adopts, is_for_a_read=is_for_a_read)
         self.finish_failed_pass()
         self._send_pending(lone)
 
@@ -202,21 +259,29 @@ class Engine:
         except Exception:
             channel.endpoint.abort("its program", error)
 
-    def read(self, grads: ShardedGrads, request: Read, *, adopts: bool = True) -> Any:
-        """The `Norms` or the values asked for. The other ranks serve the read at their next call into zerorng.
+    def read(self, grads: ShardedGrads, request: Read, *, adopts: _Adopts = True) -> Any:
+        """The `Norms`, values or number asked for. The other ranks serve the read at their next call into zerorng.
 
         If they have gone on without one, their threads do. A rank that reads in order to edit needs them all anyway.
         """
         if self.coordinator.progress.in_loop:
             self.coordinator.report(_READ_IN_LOOP)
+        if request.is_scanned or not self.is_quiet:
+            return self.read_as_it_is(grads, dataclasses.replace(request, is_scanned=True), adopts)
+        require_no_capture(grads.comms.device)
+        return self.read_as_it_is(grads, request)
+
+    def read_as_it_is(self, grads: ShardedGrads, request: Read, adopts: _Adopts | None = None) -> Any:
+        """As `read`, but with a flush first only if it is told what that `adopts`."""
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = None if server is None else LoneRead(grads, request, server)
         reductions, powers = self.reductions, _powers_rider(grads, request)
         answer: Any
         try:
-            self.flush(adopts=adopts, lone=lone)
-            reductions, installed = self.reductions, grads.slots.installed_count()
-            decision, shared = self._await_grant(request, lone=lone, rider=powers)
+            if adopts is not None:
+                self.flush(adopts=adopts, lone=lone, is_for_a_read=True)
+            reductions, installed = self.reductions, grads.slots.installed_count() if request.to_edit else 0
+            decision, shared = self._await_grant(request, at=self._pending_since, lone=lone, rider=powers)
         except Withdrawn:
             shards, answer = cast(LoneRead, lone).answer()
         else:
@@ -226,8 +291,11 @@ class Engine:
                 raise RuntimeError(grads.lifecycle.reason)
             shards, answer = grads.shards, self._serve(decision, shared, powers.result)
         self._read_ran_ahead = not request.to_edit and self.reductions > reductions
-        if problem := shards.problem():
+        is_sound = request.generation is not None or (not request.is_scanned and _has_a_mean(shards, request))
+        if not is_sound and (problem := shards.problem()):
             raise RuntimeError(problem)
+        if request.index is not None and request.summary is None:
+            grads.note_read()
         return answer
 
     def shadow(self) -> Iterator[Request]:
@@ -293,14 +361,36 @@ class Engine:
 
     def _send_pending(self, lone: LoneRead | None = None) -> None:
         while any(grads.pending or grads.loose.is_pending for grads in self.grads):
-            self._reduction = self._start_reduction(*self._await_grant(Reduce([]), at=self._pending_since, lone=lone))
+            request = Reduce([], assigned=self._checksum_of_assigned())
+            decision, shared = self._await_grant(request, at=self._pending_since, lone=lone)
+            senders = [grads for grads in shared.values() if grads.pending]
+            if cast(Reduce, decision.request).assigned is not None:  # The program has edited the gradient itself.
+                if not decision.joined and not any(each.shards.present[list(each.pending)].any() for each in senders):
+                    for grads in senders:
+                        to_the_end(grads.take_as_means)
+                    continue
+                for grads in senders if decision.joined else ():
+                    grads.pending.scale(grads.params, self.channel.size / (self.channel.size - decision.joined))
+            self._reduction = self._start_reduction(decision, shared)
             self._reduction.finish(self.grads, expects_more=self._may_repeat)
             self._reduction = None
+
+    def _checksum_of_assigned(self) -> str | None:
+        senders = [grads for grads in self.grads if grads.pending or grads.loose.is_pending]
+        if self._pending_since.in_loop or any(g.loose.is_pending or not g.may_have_been_rewritten for g in senders):
+            return None
+        if self.channel.size == 1:
+            return ""
+        tensors = [[grads.pending[index].tensor for index in sorted(grads.pending)] for grads in senders]
+        rows = zip(senders, tensors, strict=True)
+        return digest([(each.optimizer_id, sorted(each.pending), checksum(own, each.comms)) for each, own in rows])
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
         self.reductions += 1
         channel, request = self.channel, cast(Reduce, decision.request)
         self._may_repeat |= request.may_repeat
+        for grads in shared.values():
+            grads.note_reduction()
         with channel.abort_on_error(Reduce.call):
             return Reduction(channel, shared, request.optimizer_ids, decision.progress, self._watch)
 
@@ -316,6 +406,9 @@ class Engine:
             decision, shared = self._agree(request, at, channel, lone, rider)
             if decision.is_granted:
                 return decision, shared
+            if decision.request == RESCAN and isinstance(request, Read) and not request.is_scanned:
+                self.scan(lambda _: False, is_for_a_read=True)
+                request = dataclasses.replace(request, is_scanned=True)
             self._serve(decision, shared)
 
     def _agree(
@@ -350,9 +443,7 @@ class Engine:
                 grads.apply(decision.logs[key])
         return decision, shared
 
-    def _serve(
-        self, decision: Decision, shared: _Shared, powers: Any = None
-    ) -> Norms | DeviceNorms | torch.Tensor | None:
+    def _serve(self, decision: Decision, shared: _Shared, powers: Any = None) -> Any:
         """Take part in a reduction with nothing to add, or in a read."""
         request = decision.request
         if isinstance(request, Reduce):
@@ -363,9 +454,18 @@ class Engine:
                 if powers is not None:
                     return Norms(grads.shards, grads.comms, request.norm_order, powers)
                 return read_norms(grads.shards, grads.comms, request.norm_order, to_edit=request.to_edit)
+            if request.generation is not None:
+                own = grads.cleared.own_slice(request.index, request.generation)
+                return gather_cleared(grads.comms, grads.shards.params[request.index], own)
+            if grads.shards.present[request.index] and request.summary is not None:
+                return summarize(grads.shards, grads.comms, request.index, Summary.from_text(request.summary))
             if grads.shards.present[request.index]:
                 return gather_values(grads.shards, grads.comms, grads.params[request.index])
         return None
+
+
+def _has_a_mean(shards: GradShards, request: Read) -> bool:
+    return request.index is not None and not math.isnan(shards.divisor(request.index))
 
 
 def _powers_rider(grads: ShardedGrads, request: Read) -> Rider:

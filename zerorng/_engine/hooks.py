@@ -1,4 +1,4 @@
-"""Where torch calls zerorng: autograd with a new gradient, and a placeholder with an operation on `p.grad`."""
+"""Where autograd hands zerorng a new gradient."""
 
 import functools
 import weakref
@@ -6,49 +6,34 @@ from collections.abc import Callable
 
 import torch
 
-from zerorng._compat.autograd import backward_id
-from zerorng._compat.callers import is_clipping
+from zerorng._compat.autograd import after_node
 from zerorng._compat.compiler import never_compile
-from zerorng._compat.tensors import assign_grad
+from zerorng._compat.tensors import assign_grad, post_accumulate_hook_count
+from zerorng._engine.access import GradAccess
 from zerorng._engine.engine import Engine
-from zerorng._engine.lone_reads import UnsentNorms
 from zerorng._engine.loops import before_gradient
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, ParamTable
 from zerorng._grads.placeholder import Placeholder
-from zerorng._grads.queries import DeviceNorms, Norms
-from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._protocol import edits
 from zerorng._protocol.decide import GradientConflict
-from zerorng._protocol.edits import Edit
-from zerorng._protocol.requests import Read
-from zerorng.comm._device_values import Download
 
 
 class GradHooks:
-    """One optimizer's entry points, and the owner of its placeholders. torch holds it only weakly.
-
-    Stock tools ask for one norm after another, so the first question fetches all of them. Each is given out once,
-    and not after an edit or another read: a peer may have made another backward pass since.
-    """
+    """One optimizer's hooks on its parameters. torch holds it only weakly."""
 
     _looks: list[Callable[[], "GradHooks | None"]] | None = None
 
     def __init__(self, engine: Engine, comms: Comms, lifecycle: Lifecycle) -> None:
         self._engine = engine
-        self.grads = ShardedGrads(engine.new_id(), comms, lifecycle, weakref.ref(self))
+        self.access = GradAccess(engine, comms, lifecycle)
+        self.grads = self.access.grads
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
-        self._stashed: dict[int, tuple[int, torch.Tensor]] = {}  # With its pass, which may have raised since.
-        self._last_edited = 0
-        self._norms: Norms | DeviceNorms | UnsentNorms  # The last answer. Its key has all that must not change.
-        self._norms_key: tuple[Read, int, int] | None = None
-        self._stale_norms = 0  # A mask.
-        self.has_shown_norms = False  # to the program, and not just to stock clipping
 
     def attach(self, new: ParamTable) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
         never_compile(_on_accumulated)
+        never_compile(_after_other_hooks)
         handles = []
         for param in new:
             tensor, trainable = param.tensor, param.tensor.requires_grad
@@ -64,13 +49,19 @@ class GradHooks:
         grads = self.grads
         gradient, installed = tensor.grad, grads.slots.installed[index]
         is_usual = installed is None and grads.is_syncing and index not in self._partial
+        is_usual = is_usual and index not in grads.slots.overwritten
         if is_usual and type(gradient) is torch.Tensor and self._engine.take_at_once(grads, index, gradient):
             return
-        if gradient is None or isinstance(gradient, Placeholder):
-            if gradient is not None and gradient is not installed:
-                assign_grad(tensor, installed)
-            if (stashed := self._stashed.pop(index, None)) is not None and stashed[0] == backward_id():
-                self._hand_over(index, stashed[1], is_given_up=False)
+        stashed = self.access.take_stashed(index)
+        if gradient is None or (installed is not None and grads.slots.restore(index, gradient)):
+            if stashed is not None and gradient is not None:
+                self._hand_over(index, stashed, is_given_up=False)
+            return
+        if isinstance(gradient, Placeholder):
+            gradient = gradient.values_to_keep()
+        if stashed is not None:  # A hook of the program's has assigned what is to count in its place.
+            assign_grad(tensor, installed)
+            self._hand_over(index, gradient, is_given_up=False)
             return
         try:
             tensor.grad = None
@@ -92,52 +83,16 @@ class GradHooks:
         before_gradient(self._engine)
         self._engine.gradient_arrived(self.grads, index, gradient, is_given_up)
 
-    def require_installed(self, index: int, placeholder: Placeholder) -> None:
-        param = self.grads.params[index]
-        if self.grads.slots.installed[index] is not placeholder or param.tensor.grad is None:
-            raise RuntimeError(
-                f"This gradient of {param.name} has been cleared. To keep a gradient past zero_grad(), "
-                "take a copy with optimizer.full_grad(p)."
-            )
-
-    def stash(self, index: int, gradient: torch.Tensor) -> None:
-        self._stashed[index] = backward_id(), gradient
-
-    def assign(self, index: int, gradient: torch.Tensor) -> None:
-        self.grads.params[index].tensor.grad = gradient
-
-    def edit(self, index: int, op: str, value: float | None) -> None:
-        grads, coordinator = self.grads, self._engine.coordinator
-        edit = Edit(op, "" if value is None else repr(value), 1 << index)
-        # Scanning every slot for each edit would take quadratic time, so a run of like edits looks at its last.
-        is_in_a_run = edits.can_merge(grads.log, edit) and grads.slots.is_installed(self._last_edited)
-        self._last_edited = index
-        if grads.pending or not is_in_a_run:
-            self._engine.flush(adopts=False)
-        self._stale_norms |= edit.mask
-        coordinator.report(grads.log_edit(edit, coordinator.progress))
-
-    def norm(self, index: int, order: float) -> float | torch.Tensor:
-        grads, request = self.grads, Read(self.grads.optimizer_id, norm_order=order, to_edit=is_clipping())
-        self.has_shown_norms |= not request.to_edit
-        is_live = self._norms_key is not None and isinstance(self._norms, UnsentNorms)
-        is_stale = (grads.pending and not is_live) or self._stale_norms >> index & 1
-        if is_stale or self._norms_key != (request, grads.shards.version, self._engine.norm_reads):
-            self._norms_key, self._stale_norms = None, 0  # In case the read raises.
-            self._norms = self._engine.read(grads, request, adopts=False)
-            self._norms_key = request, grads.shards.version, self._engine.norm_reads
-        self._stale_norms |= 1 << index
-        return self._norms.of(grads.params[index])
-
-    def read_number(self, value: torch.Tensor) -> float:
-        comms = self.grads.comms
-        return float(Download(value.detach(), [comms.data, comms.tensor], "a factor for the gradient").result())
-
-    def all_finite(self) -> bool:
-        norms = self._engine.read(self.grads, Read(self.grads.optimizer_id, to_edit=True), adopts=False)
-        return norms.first_nonfinite() is None
-
 
 def _on_accumulated(reference: weakref.ref[GradHooks], index: int, tensor: torch.Tensor) -> None:
+    if (hooks := reference()) is None:
+        return
+    if post_accumulate_hook_count(tensor) == 1:
+        hooks.take_gradient(index, tensor)
+    else:  # The program's hooks see and change this rank's own gradient first, as under DDP.
+        after_node(functools.partial(_after_other_hooks, reference, index, tensor))
+
+
+def _after_other_hooks(reference: weakref.ref[GradHooks], index: int, tensor: torch.Tensor) -> None:
     if (hooks := reference()) is not None:
         hooks.take_gradient(index, tensor)

@@ -20,10 +20,11 @@ import torch
 from zerorng._compat.callers import groups_in_a_collective, place_of_a_wait
 from zerorng._compat.distributed import collectives_started
 from zerorng._errors import PeerError
-from zerorng._grads.params import ShardedParam
+from zerorng._grads.params import ShardedParam, as_real
 from zerorng._grads.queries import Norms, as_mean
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._grads.summaries import Summary
 from zerorng._plan.masks import Flags
 from zerorng._protocol.requests import Decision, Progress, Proposal, Read
 from zerorng.comm._state_server import StateServer
@@ -60,10 +61,10 @@ def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Cal
             first_seen[key] = (own, place), time.monotonic()
         return (is_inside and own > readers) or time.monotonic() > first_seen[key][1] + _BLOCKED_S
 
-    def whereabouts(version: int, readers: dict[str, int]) -> tuple[str, SideStream]:
+    def whereabouts(version: int, readers: dict[str, int], operands: list[list[Any]]) -> tuple[str, SideStream]:
         counts = [(key, own, readers[key]) for key, own in collectives_started().items() if key in readers]
         is_past = has_left() or any(is_past_on_gloo(*c) if c[0].endswith("Gloo") else c[1] > c[2] for c in counts)
-        if grads.settled_version != version:
+        if grads.settled_version != version or any((text, index) not in grads.operands for text, index in operands):
             return _BUSY, grads.settled_stream
         return _PAST if is_past or not grads.is_attached else _WAITING if is_waiting() else _BUSY, grads.settled_stream
 
@@ -87,7 +88,7 @@ class LoneRead:
         if self._grads.pending and self._grads.comms.tensor is not None:  # A split one's norm would need the group.
             return False
         self._peers.append(self._peers.pop(0))
-        question = self._grads.shards.version, collectives_started()
+        question = self._grads.shards.version, collectives_started(), list(self._grads.operands)
         try:
             if self._ask(self._peers[0], "whereabouts", *question) != _PAST:
                 return False
@@ -95,17 +96,23 @@ class LoneRead:
         except PeerError:  # If a rank has failed, the wait raises that. If its port is closed, it may still come.
             return False
 
-    def answer(self) -> "tuple[GradShards, Norms | UnsentNorms | torch.Tensor | None]":
+    def answer(self) -> tuple[GradShards, Any]:
         """This rank's shards as its unagreed edits leave them, and what a decision would have given."""
         grads, request = self._grads, self._request
-        if not grads.pending:
+        if request.generation is not None:  # The peers may not have made the clear yet.
+            return grads.shards, None
+        if not grads.pending or (request.index is not None and request.index not in grads.pending):
             return self._answer_of_shards(request)
-        shards = grads.shards.edited(grads.log, -1 if request.index is None else 1 << request.index)
+        shards = grads.shards.edited(grads.log, grads.operands, -1 if request.index is None else 1 << request.index)
         if request.index is None:
             present = shards.present.copy()
             present[list(grads.pending)] = True
             return shards, UnsentNorms(self, present, request.norm_order)
-        return shards, self.values(request.index)
+        values = cast(torch.Tensor, self.values(request.index))
+        if request.summary is None:
+            return shards, values
+        summary = Summary.from_text(request.summary)
+        return shards, summary.value(summary.share(grads.params[request.index], as_real(values).view(-1), 0, 1.0), 1.0)
 
     def values(self, index: int) -> torch.Tensor | None:
         """One parameter's mean gradient, plus what this rank has not sent."""
@@ -116,7 +123,7 @@ class LoneRead:
         own = param.typed(unsent.tensor.to(param.sum_dtype, copy=True).view(-1)).view(param.shape)
         return own if mean is None else own.add_(cast(torch.Tensor, mean))
 
-    def _answer_of_shards(self, request: Read) -> tuple[GradShards, Norms | torch.Tensor | None]:
+    def _answer_of_shards(self, request: Read) -> tuple[GradShards, Any]:
         grads, comms = self._grads, self._grads.comms
         proposal = Proposal(request, Progress(), {grads.optimizer_id: grads.log})
         shards, own = _share(grads, proposal)
@@ -124,8 +131,11 @@ class LoneRead:
         shares = [self._ask(peer, "share", proposal.to_json()) if peer in self._peers else own for peer in ranks]
         if request.index is None:
             return shards, Norms(shards, comms, request.norm_order, merge_powers(shares, request.norm_order))
-        if own is None:
+        if not shards.present[request.index]:
             return shards, None
+        if request.summary is not None:
+            summary = Summary.from_text(request.summary)
+            return shards, summary.value(summary.merge(shares), shards.divisor(request.index))
         return shards, as_mean(torch.cat([share.to(comms.device) for share in shares]), shards, request.index)
 
     def _ask(self, peer: int, question: str, *arguments: Any) -> Any:
@@ -149,7 +159,12 @@ def _share(grads: ShardedGrads, proposal: Proposal) -> tuple[GradShards, Any]:
     request, logs = proposal.request, proposal.logs
     if not isinstance(request, Read):
         raise TypeError(f"{request} is not a read.")
-    shards = grads.shards.edited(logs[grads.optimizer_id], -1 if request.index is None else 1 << request.index)
+    mask = -1 if request.index is None else 1 << request.index
+    shards = grads.shards.edited(logs[grads.optimizer_id], grads.operands, mask)
     if request.index is None:
         return shards, shards.powers(request.norm_order)
-    return shards, shards.table[request.index] if shards.present[request.index] else None
+    if not shards.present[request.index]:
+        return shards, None
+    if request.summary is None:
+        return shards, shards.table[request.index]
+    return shards, Summary.from_text(request.summary).own_share(shards, request.index)

@@ -42,6 +42,11 @@ class ShardedParam:
         return sum_dtype(self.real_dtype)
 
     @property
+    def shown_dtype(self) -> torch.dtype:
+        """That of `p.grad`. GradScaler refuses to unscale a float16 gradient."""
+        return torch.float32 if self.dtype == torch.float16 else self.dtype
+
+    @property
     def needs_master(self) -> bool:
         return self.dtype in (torch.float16, torch.bfloat16)
 

@@ -23,6 +23,18 @@ class PendingGrads(dict[int, PendingGrad]):
 
     def __init__(self, tensor_group: Collectives | None) -> None:
         self._tensor_group = tensor_group
+        self._assigned: set[int] = set()  # Of those that are here: the program has assigned them, and no more came.
+
+    @property
+    def are_assigned(self) -> bool:
+        return self.keys() <= self._assigned
+
+    def note_assigned(self, index: int) -> None:
+        self._assigned.add(index)
+
+    def scale(self, params: Sequence[ShardedParam], factor: float) -> None:
+        for index, each in self.items():
+            self[index] = PendingGrad(each.tensor.to(params[index].sum_dtype) * factor, is_owned=True)
 
     def add(self, param: ShardedParam, gradient: torch.Tensor, *, outlasts_pass: bool, is_given_up: bool) -> None:
         """Take a gradient. One that outlasts its backward pass is copied if its maker may reuse the memory.
@@ -39,6 +51,7 @@ class PendingGrads(dict[int, PendingGrad]):
             or gradient.is_neg()
         ):
             gradient = self.make_plain(param, gradient.detach())
+        self._assigned.discard(param.index)
         earlier = self.get(param.index)
         if earlier is None and not outlasts_pass:
             self[param.index] = PendingGrad(gradient, is_owned=False, is_shared=not is_given_up)

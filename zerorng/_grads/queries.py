@@ -3,6 +3,7 @@
 import itertools
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from zerorng import _ops
 from zerorng._compat.tensors import is_dtensor
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import SPLIT, ShardedParam
-from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._grads.shards import GradShards, merge_powers, norm_of
+from zerorng._grads.summaries import Summary
 from zerorng._ops import fast_paths
 from zerorng._ops.squares import INF_WORD
 from zerorng._plan.chunks import plan_chunks
@@ -19,7 +21,7 @@ from zerorng.comm._control.channel import Channel
 from zerorng.comm._device_values import Download, add_up
 from zerorng.comm._groups import await_device
 
-_WHAT, _FINITE = "the gradient's norms", "the check for inf and NaN"
+_WHAT, _FINITE, _READ = "the gradient's norms", "the check for inf and NaN", "a read of the gradient"
 
 
 class Norms:
@@ -44,7 +46,7 @@ class Norms:
                 merged = tensor_channel.reduce([self._powers[index] for index in split], self._merge, _WHAT)
                 self._whole_powers = dict(zip(split, merged, strict=True))
             power = self._whole_powers[param.index]
-        return self._shards.norm(param.index, power, self._order)
+        return norm_of(power, self._order, self._shards.divisor(param.index))
 
     def first_nonfinite(self) -> str | None:
         """Of 2-norms: the first parameter with inf or NaN in its gradient, anywhere in the model. Collective."""
@@ -105,14 +107,33 @@ def read_norms(shards: GradShards, comms: Comms, order: float, *, to_edit: bool)
 def gather_values(shards: GradShards, comms: Comms, param: ShardedParam) -> torch.Tensor:
     """A copy of a parameter's whole mean gradient, on every replica. It must have one. Collective."""
     param = shards.params[param.index]  # The gradient may be cut elsewhere than the state.
+    return as_mean(_gather(comms, param, shards.table[param.index]), shards, param.index)
+
+
+def gather_cleared(comms: Comms, param: ShardedParam, own: torch.Tensor | None) -> torch.Tensor | None:
+    """The whole of a cleared gradient, if every replica has kept its `own` slice of the mean. Collective."""
+    if not comms.data.reduce(own is not None, all, _READ) or own is None:
+        return None
+    return param.typed(_gather(comms, param, own)).view(param.shape)
+
+
+def summarize(shards: GradShards, comms: Comms, index: int, summary: Summary) -> Any:
+    """One number about a parameter's gradient. It must have one. Collective."""
+    await_device(comms.device, comms.data, _READ)
+    with comms.data.abort_on_error(_READ):
+        share = summary.own_share(shards, index)
+    return summary.value(comms.data.reduce(share, summary.merge, _READ), shards.divisor(index))
+
+
+def _gather(comms: Comms, param: ShardedParam, own: torch.Tensor) -> torch.Tensor:
     flat = torch.empty(param.partition.numel, dtype=param.sum_dtype, device=comms.device)
-    flat[param.start : param.stop] = shards.table[param.index]
-    target = _ops.TensorTable(len(shards.params), comms.device)
-    target.put(param.index, flat)
-    chunks = plan_chunks([(param.index, param.partition, param.sum_dtype)], comms.transport.chunk_bytes)
-    with comms.data.abort_on_error("a read of the gradient"):
+    flat[param.start : param.stop] = own
+    target = _ops.TensorTable(1, comms.device)
+    target.put(0, flat)
+    chunks = plan_chunks([(0, param.partition, param.sum_dtype)], comms.transport.chunk_bytes)
+    with comms.data.abort_on_error(_READ):
         comms.transport.all_gather(chunks, target, None).wait()
-    return as_mean(flat, shards, param.index)
+    return flat
 
 
 def as_mean(flat: torch.Tensor, shards: GradShards, index: int) -> torch.Tensor:

@@ -2,18 +2,21 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from zerorng._compat.interrupts import to_the_end
+from zerorng._grads.cleared import ClearedGrads
 from zerorng._grads.comms import Comms
+from zerorng._grads.formulas import Operands
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.loose import LooseGrads
 from zerorng._grads.params import PARTIAL, ParamTable, evenly_sliced
 from zerorng._grads.pending import PendingGrads
-from zerorng._grads.placeholder import Owner
+from zerorng._grads.placeholder import Owner, Source
 from zerorng._grads.shards import GradShards
 from zerorng._grads.slots import Changes, GradSlots
 from zerorng._ops import fast_paths
@@ -45,6 +48,11 @@ class ShardedGrads:
         self.params: ParamTable = ()
         self.shards = GradShards(comms.device, comms.data.size)
         self.log: list[Edit] = []
+        self.operands: dict[tuple[str, int], Operands] = {}  # This rank's parts of the tensors in `log`'s formulas.
+        self.cleared = ClearedGrads()
+        self._deferred: dict[int, weakref.WeakSet[Source]] = {}
+        self.gathered: tuple[int, torch.Tensor] | None = None  # The last gradient gathered, by index, if still right.
+        self._was_read = self._has_stepped = False  # since the last reduction
         self.pending = PendingGrads(comms.tensor_group)
         self.slots = GradSlots(owner)
         self.loose = LooseGrads(comms)  # Those of the rest of its model, which the engine exchanges with these.
@@ -62,6 +70,7 @@ class ShardedGrads:
         self._hooks += hooks
         self._ids.update(id(param.tensor) for param in new)
         self.slots.extend(new)
+        self.cleared.extend(len(new))
         # A step takes each tensor's slices to its owner, or to all ranks.
         if fast_paths.RELAY in self.comms.fast_paths or any(param.partition.everywhere for param in new):
             new = evenly_sliced(new, self.shards.params, self.comms.data.group_rank, self.comms.data.size)
@@ -80,6 +89,7 @@ class ShardedGrads:
             for hook in self._hooks:
                 hook.remove()
             self.slots.release()
+            self.gathered = None
             self.loose.release()
 
     def zeroed(self) -> list[torch.Tensor]:
@@ -100,7 +110,55 @@ class ShardedGrads:
         """Keep a gradient until it can be sent. `is_given_up` says that autograd had made it `p.grad` itself."""
         self.pending.add(self.params[index], gradient, outlasts_pass=not self.is_syncing, is_given_up=is_given_up)
         if self.slots.installed[index] is None:
-            self.slots.install(index)
+            self.slots.install_for(index, gradient)
+
+    def adopt(self, index: int, gradient: torch.Tensor) -> None:
+        """Take a tensor that the program has assigned, as this rank's gradient."""
+        is_alone = index not in self.pending
+        self.add_pending(index, gradient)
+        self.slots.watch(index, gradient)
+        if is_alone:
+            self.pending.note_assigned(index)
+
+    @property
+    def may_have_been_rewritten(self) -> bool:
+        """Whether what is pending may be the gradient itself, edited by the program, rather than this rank's share."""
+        return self.pending.are_assigned and (self._was_read or self.shards.has_loops_gradient())
+
+    def take_as_means(self) -> None:
+        """Make what is pending the gradient, since every rank has the same."""
+        self.shards.put_means({index: each.tensor for index, each in self.pending.items()})
+        self.pending.clear()
+        self.settle()
+
+    def note_read(self) -> None:
+        self._was_read |= not self._has_stepped
+
+    def note_reduction(self) -> None:
+        self._has_stepped, self.gathered = False, None
+
+    def before_step(self) -> None:
+        """Leave the shards as an update reads them. All ranks do so together."""
+        self._was_read, self._has_stepped = False, True
+        self.slots.narrow()
+        version = self.shards.version
+        self.shards.before_step()
+        if self.shards.version != version:
+            self.settle()
+
+    def keep_gathered(self, gathered: tuple[int, torch.Tensor] | None) -> None:
+        self.gathered = gathered
+
+    def defer(self, source: Source) -> None:
+        self._deferred.setdefault(source.param.index, weakref.WeakSet()).add(source)
+
+    def take_deferred(self, indices: Iterable[int] | None = None) -> Iterator[tuple[int, list[Source]]]:
+        """The deferred results that the program still has, of these gradients or of all. Each is void until fetched."""
+        for index in sorted(self._deferred if indices is None else filter(self._deferred.__contains__, indices)):
+            if sources := [source for source in self._deferred.pop(index, ()) if source.values is None]:
+                for source in sources:
+                    source.clear()
+                yield index, sources
 
     def drop_uncommitted(self) -> None:
         """Forget pending gradients that an exception has kept from getting a placeholder. They are still in `.grad`."""
@@ -119,28 +177,45 @@ class ShardedGrads:
                     "the tensor group's sum or this rank's part of it. Clip or scale p.grad in place, or change "
                     "this rank's part in a hook from p.register_hook()."
                 )
+        unsent = {index: self.pending[index].tensor for index in self.pending.keys() & cleared} if self.pending else {}
         if self.pending.drop(cleared) and progress.in_loop and progress.is_beside(pending_since):
             fault = _MIDWAY
-        if (to_flags(mask & ~edits.touched(self.log, edits.CLEAR), size) & self.shards.present).any():
+        losing = to_flags(mask & ~edits.touched(self.log, edits.CLEAR), size) & self.shards.present
+        if losing.any():
             fault = self.log_edit(Edit(edits.CLEAR, "", mask), progress) or fault
-        self.slots.remove(cleared)
+        for source in self.slots.remove(cleared):
+            param = source.param
+            if source.values is None and losing[param.index] and param.index not in unsent:
+                self.cleared.keep(source)
+            elif source.values is None and not losing[param.index] and param.index in unsent:
+                source.fetch(param.typed(unsent[param.index].view(-1)).view(param.shape))
         return fault
 
-    def log_edit(self, edit: Edit, progress: Progress) -> str | None:
+    def log_edit(self, edit: Edit, progress: Progress, operands: Operands | None = None) -> str | None:
         """Note an edit, to be made when the ranks next agree. No gradient that it touches may be pending."""
+        if self.gathered is not None and edit.mask >> self.gathered[0] & 1:
+            self.gathered = None
+        if operands:
+            self.operands[edit.value, edit.mask.bit_length() - 1] = operands
         edits.append(self.log, edit)
         return _MIDWAY if progress.in_loop and self.shards.is_from_loop(edit.mask, progress.loop_id) else None
 
     def apply(self, agreed: list[Edit]) -> None:
         """Make the edits that all ranks have agreed on. A joined rank takes them in place of its own."""
         if agreed:
-            to_the_end(self._apply, [(edit, []) for edit in reversed(agreed)], edits.after(agreed, self.log) or [])
+            to_the_end(self._apply, [(edit, {}) for edit in reversed(agreed)], edits.after(agreed, self.log) or [])
 
-    def _apply(self, stack: list[tuple[Edit, list[torch.Tensor]]], later: list[Edit]) -> None:
+    def _apply(self, stack: list[tuple[Edit, dict[Any, Any]]], later: list[Edit]) -> None:
         while stack:
-            self.shards.apply(*stack[-1])
+            edit, staged = stack[-1]
+            if edit.op == edits.CLEAR:
+                self.cleared.before_clear(self.shards, to_flags(edit.mask, len(self.params)) & self.shards.present)
+            self.shards.apply(edit, self.operands, staged)
             del stack[-1]
         self.log = later
+        if self.operands:
+            needed = {edit.value for edit in later}
+            self.operands = {key: parts for key, parts in self.operands.items() if key[0] in needed}
         self.settle()
 
     def settle(self) -> None:
@@ -156,7 +231,9 @@ class ShardedGrads:
 
     def forget_edits(self) -> None:
         """Show the gradient as the other ranks have left it, on a rank that has joined."""
-        self.log = []
+        self.log, self.operands, self.gathered = [], {}, None
+        self.cleared.forget_awaited()
+        list(self.take_deferred())
         self.loose.follow()
         self.slots.remove(range(len(self.params)))
         self.show_present()

@@ -4,19 +4,26 @@ import copy
 import enum
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from zerorng import _ops
-from zerorng._grads.params import SPLIT, ParamTable
+from zerorng._compat.interrupts import to_the_end
+from zerorng._grads.formulas import Operands
+from zerorng._grads.maps import Map
+from zerorng._grads.params import SPLIT, ParamTable, ShardedParam
 from zerorng._plan.masks import Flags, to_flags, where
 from zerorng._protocol import edits
 from zerorng._protocol.edits import Edit
 from zerorng._protocol.requests import Progress
 
 _BATCH_NUMEL = 1024 * _ops.BLOCK_NUMEL
+
+OperandsOf = Mapping[tuple[str, int], Operands]  # This rank's parts, by an edit's value and a parameter's index.
 
 
 class Origin(enum.IntEnum):
@@ -31,8 +38,9 @@ class Origin(enum.IntEnum):
 class GradShards:
     """This rank's shard of each parameter's gradient, summed over the replicas, in FP32 or wider.
 
-    The divisor that makes a sum a mean is applied once, by whoever reads it. All ranks make the same changes at the
-    same time, and each change moves `version` on.
+    The divisor that makes a sum a mean is applied once, by whoever reads it. A shard that the program has written to
+    holds the mean itself, so that it reads back exactly, until a reduction or a step needs a sum again. All ranks make
+    the same changes at the same time, and each change moves `version` on.
     """
 
     def __init__(self, device: torch.device, replicas: int) -> None:
@@ -44,14 +52,16 @@ class GradShards:
         self.present = np.zeros(0, dtype=bool)  # The parameters that have a gradient at all.
         self._allocated = np.zeros(0, dtype=bool)
         self._origins = np.zeros(0, dtype=np.int64)
+        self._last_origin: int = Origin.PLAIN  # of any reduction
+        self._is_mean = np.zeros(0, dtype=bool)
         self._divisors: dict[int, float] = {Origin.NONE: 1.0, Origin.PLAIN: float(replicas)}  # A loop's, at its end.
         self.extend(())
 
     def extend(self, new: ParamTable) -> None:
         self.params += new
         self.table.grow(len(self.params))
-        arrays = self.present, self._allocated, self._origins
-        self.present, self._allocated, self._origins = (np.pad(array, (0, len(new))) for array in arrays)
+        arrays = self.present, self._allocated, self._origins, self._is_mean
+        self.present, self._allocated, self._origins, self._is_mean = (np.pad(each, (0, len(new))) for each in arrays)
         rows = [(param.index, param.start, param.stop - param.start, 0, 0) for param in self.params]
         self._pieces = np.array(rows, dtype=np.int64).reshape(-1, 5)
         # A reduction adds up squares while the sums are in the cache. The CPU keeps those of replicated and of split
@@ -72,6 +82,16 @@ class GradShards:
 
     def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
         """Where a reduction is to add these parameters' gradients. `received` must follow."""
+        self._allocate(covers)
+        self._restore_sums(Origin.PLAIN)
+        self._changed()
+        # The norm can ride along only if every block that has a gradient is written.
+        if with_squares and not (self.present & ~covers).any():
+            self._squares.clear()
+            self._squared_version = self.version
+        return _ops.Sums(self.table, ~self.present, self._squares if self._squared_version == self.version else None)
+
+    def _allocate(self, covers: Flags) -> None:
         new = where(covers & ~self._allocated)
         for dtype in {self.params[index].sum_dtype for index in new}:
             indices = [index for index in new if self.params[index].sum_dtype == dtype]
@@ -79,12 +99,40 @@ class GradShards:
             for index, tensor in zip(indices, made, strict=True):
                 self.table.put(index, tensor, self.params[index].start)
         self._allocated |= covers
+
+    def put_means(self, means: Mapping[int, torch.Tensor]) -> None:
+        """Give parameters that have no gradient these whole ones, which are equal on all ranks. It may be repeated."""
+        covers = np.zeros_like(self.present)
+        covers[list(means)] = True
+        self._allocate(covers)
         self._changed()
-        # The norm can ride along only if every block that has a gradient is written.
-        if with_squares and not (self.present & ~covers).any():
-            self._squares.clear()
-            self._squared_version = self.version
-        return _ops.Sums(self.table, ~self.present, self._squares if self._squared_version == self.version else None)
+        for index, mean in means.items():
+            self.table[index].copy_(self.params[index].own_elements(mean))
+        self._is_mean |= covers
+        self.present |= covers
+
+    def before_step(self) -> None:
+        """Make all shards sums with one divisor, which is also that of the model's other parts."""
+        if self._is_mean.any():
+            others = self._origins[self._origins != Origin.NONE]
+            origin = int(others[0]) if len(others) else self._last_origin
+            self._restore_sums(origin if origin in self._divisors else Origin.PLAIN)
+
+    def _restore_sums(self, origin: int) -> None:
+        """Turn means into sums again. Those with no origin take this one."""
+        for index in where(self._is_mean):
+            self._origins[index] = self._origins[index] or origin
+            to_the_end(self._convert, index, False, {})
+
+    def _convert(self, index: int, to_mean: bool, staged: dict[Any, Any]) -> None:
+        if self._is_mean[index] != to_mean:
+            shard, divisor = self.table[index], self._divisors.get(self._origins.item(index), math.nan)
+            self._changed()
+            if divisor != 1:
+                _write_once(
+                    staged, ("converted", index), lambda: (shard, shard / divisor if to_mean else shard * divisor)
+                )
+            self._is_mean[index] = to_mean
 
     def sums_interrupted(self, indices: list[int]) -> None:
         """Note that adding to these parameters has raised, and may be tried again. Only native kernels never tear."""
@@ -99,28 +147,36 @@ class GradShards:
         written = used & (self._origins != Origin.TORN)
         self._origins = np.where(written, np.where(is_alike, origin, Origin.MIXED), self._origins)
         self.present |= used
+        self._last_origin = origin
         self._has_squares = self._squared_version == self.version
 
     def close_loop(self, loop_id: int, divisor: float) -> None:
         """Give the divisor of the gradients that a loop has made."""
-        kept = {Origin.NONE, Origin.PLAIN, *np.unique(self._origins).tolist()}
+        kept = {Origin.NONE, Origin.PLAIN, self._last_origin, *np.unique(self._origins).tolist()}
         self._divisors = {origin: old for origin, old in self._divisors.items() if origin in kept} | {loop_id: divisor}
 
-    def apply(self, edit: Edit, scaled: list[torch.Tensor] | None = None) -> None:
-        """Make an edit. A call that has raised can be finished by another with the same list of `scaled` shards."""
-        chosen = to_flags(edit.mask, len(self.present)) & self.present
+    def apply(self, edit: Edit, operands: OperandsOf | None = None, staged: dict[Any, Any] | None = None) -> None:
+        """Make an edit. A call that has raised can be finished by another with the same `staged` work."""
+        chosen, staged = to_flags(edit.mask, len(self.present)) & self.present, {} if staged is None else staged
         self._changed()
         if edit.op in (edits.CLEAR, edits.ZERO):
-            self._origins[chosen] = Origin.NONE
+            self._origins[chosen], self._is_mean[chosen] = Origin.NONE, False
         if edit.op == edits.CLEAR:
             self.present &= ~chosen
             return
         if edit.op in (edits.MULTIPLY, edits.DIVIDE):
             scale = torch.Tensor.mul_ if edit.op == edits.MULTIPLY else torch.Tensor.div_
-            scaled = [] if scaled is None else scaled
+            scaled = staged.setdefault("scaled", [])
             rest = [self.table[index] for index in where(chosen)[len(scaled) :]]
             # No Python runs between scaling a shard and listing it, so neither does a signal's handler.
             scaled.extend(map(scale, rest, itertools.repeat(float(edit.value))))
+            return
+        if edit.op == edits.MAP:
+            change = Map.from_text(edit.value)
+            for index in where(chosen):
+                param, parts = self.params[index], (operands or {}).get((edit.value, index), {})
+                self._convert(index, True, staged)
+                _write_once(staged, index, partial(change.result, param, param.typed(self.table[index]), parts))
             return
         for index in where(chosen):
             tensor = self.table[index]
@@ -130,7 +186,7 @@ class GradShards:
                 bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=tensor.dtype).item()
                 tensor.clamp_min_(bound) if edit.op == edits.AT_LEAST else tensor.clamp_max_(bound)
 
-    def edited(self, log: list[Edit], mask: int) -> "GradShards":
+    def edited(self, log: list[Edit], operands: OperandsOf, mask: int) -> "GradShards":
         """These shards as `log` will leave them, for reading the parameters in `mask`. Only what changes is copied."""
         if not log:
             return self
@@ -139,7 +195,7 @@ class GradShards:
         kept = [self.params, *(tensor for index, tensor in enumerate(self.table.tensors) if not written >> index & 1)]
         other = copy.deepcopy(self, {id(value): value for value in kept})
         for edit in log:
-            other.apply(edit)
+            other.apply(edit, operands)
         return other
 
     def overwrite(self, index: int, values: torch.Tensor) -> None:
@@ -152,7 +208,16 @@ class GradShards:
 
     def divisor(self, index: int) -> float:
         """What makes one parameter's sum a mean; NaN if nothing does."""
-        return self._divisors.get(self._origins.item(index), math.nan)
+        divisor = self._divisors.get(self._origins.item(index), math.nan)
+        return 1.0 if self._is_mean.item(index) and not math.isnan(divisor) else divisor
+
+    def has_loops_gradient(self) -> bool:
+        """Whether the latest reduction was a loop's."""
+        return self._last_origin > 0
+
+    def is_zero(self, index: int) -> bool:
+        """Whether a parameter is known to have no gradient, or zeros."""
+        return not self._origins.item(index) and not self._is_mean.item(index)
 
     def problem(self) -> str | None:
         """Why the gradient is not one well-defined mean, if it isn't."""
@@ -187,6 +252,8 @@ class GradShards:
 
     def squares_after(self, log: list[Edit]) -> _ops.Squares | None:
         """On the CPU: `squares` as `log` will leave them, if that is empty or is what clipping leaves. Else None."""
+        if self._is_mean.any():
+            return None
         if not log:
             return self.squares()
         op, value, mask = log[0]
@@ -235,32 +302,45 @@ class GradShards:
         if order == 2:
             _ops.sum_squares(self.table, self._present_pieces(), squares, rows)
             return squares
-        roots = _ops.TensorTable(size, self._device)
+        table = _ops.TensorTable(size, self._device)
         for piece in self._present_pieces():
             index = int(piece[0])
-            param = self.params[index]
-            sizes = param.typed(self.table[index]).abs().double()
-            values = sizes.ne(0).double() if order == 0 else sizes.pow(order / 2)
-            if param.dtype.is_complex:
-                values = torch.stack([values, torch.zeros_like(values)], dim=1)
-            roots.put(index, values, param.start)
-            _ops.sum_squares(roots, piece[None], squares, rows)
-            roots.drop(index)
+            table.put(index, roots(self.params[index], self.table[index], order), self.params[index].start)
+            _ops.sum_squares(table, piece[None], squares, rows)
+            table.drop(index)
         return squares
-
-    def norm(self, index: int, power: _ops.Total, order: float) -> float:
-        """The norm of the mean gradient, from all ranks' merged `powers`."""
-        if order == 0:
-            return float(round(_ops.sqrt_total(power) ** 2))
-        with np.errstate(all="ignore"):
-            norm = power if math.isinf(order) else np.float64(_ops.sqrt_total(power)) ** (2 / order)
-        return float(norm / self.divisor(index))
 
     def _changed(self) -> None:
         self.version, self._has_squares = self.version + 1, False
 
     def _present_pieces(self) -> _ops.Int64s:
         return self._pieces[self.present & (self._pieces[:, 2] > 0)]
+
+
+def _write_once(staged: dict[Any, Any], key: Any, make: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Copy the values that `make` gives to the place that it gives, however often this is interrupted and repeated."""
+    if key not in staged:
+        staged[key] = make()
+    if staged[key] is not None:
+        place, values = staged[key]
+        place.copy_(values)
+        staged[key] = None
+
+
+def roots(param: ShardedParam, sums: torch.Tensor, order: float) -> torch.Tensor:
+    """Doubles whose squares add up to a slice's share of a norm of a finite order."""
+    sizes = param.typed(sums).abs().double()
+    values = sizes.ne(0).double() if order == 0 else sizes.pow(order / 2)
+    return torch.stack([values, torch.zeros_like(values)], dim=1) if param.dtype.is_complex else values
+
+
+def norm_of(power: _ops.Total, order: float, divisor: float) -> float:
+    """The norm of a mean gradient, from all ranks' merged `powers`."""
+    if order == 0:
+        return float(round(_ops.sqrt_total(power) ** 2))
+    with np.errstate(all="ignore"):
+        norm = power if math.isinf(order) else np.float64(_ops.sqrt_total(power)) ** (2 / order)
+    return float(norm / divisor)
 
 
 def _batches(pieces: _ops.Int64s) -> Iterator[list[list[int]]]:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from zerorng._compat.interrupts import to_the_end
-from zerorng._compat.tensors import assign_grad, is_held_elsewhere, set_grad_dtype, version_of
+from zerorng._compat.tensors import assign_grad, detached, has_no_alias, is_held_elsewhere, set_grad_dtype, version_of
 from zerorng._grads.params import ParamTable
-from zerorng._grads.placeholder import Owner, Placeholder
+from zerorng._grads.placeholder import Owner, Placeholder, Source
 
 _grad_of = operator.attrgetter("grad")
 
@@ -22,6 +22,17 @@ class Changes(NamedTuple):
     cleared: list[int]  # A placeholder was removed or replaced.
     cleared_all: bool
     assigned: dict[int, torch.Tensor]
+
+    def replace(self, index: int, param: torch.Tensor, gradient: torch.Tensor) -> None:
+        param.grad = self.assigned[index] = gradient
+
+
+class _Watched(NamedTuple):
+    """A tensor that the program had assigned, and may still write to."""
+
+    original: weakref.ref[torch.Tensor]
+    alias: torch.Tensor
+    version: int
 
 
 class GradSlots:
@@ -35,7 +46,9 @@ class GradSlots:
         self._params: ParamTable = ()
         self._tensors: list[torch.Tensor] = []
         self._made: list[Placeholder | None] = []
-        self._adopted: dict[int, tuple[torch.Tensor, int]] = {}
+        self._adopted: dict[int, _Watched] = {}
+        self.overwritten: dict[int, weakref.ref[Placeholder]] = {}  # Those that show an assigned tensor for now.
+        self._widened: set[int] = set()
         self.installed: list[Placeholder | None] = []
         self._is_released = False  # The garbage collector may do that in the middle of a scan.
 
@@ -52,8 +65,7 @@ class GradSlots:
         """Put the placeholder in a parameter's slot."""
         placeholder, tensor = self._made[index], self._tensors[index]
         if placeholder is None:
-            dtype = torch.float32 if tensor.dtype == torch.float16 else tensor.dtype
-            placeholder = self._made[index] = Placeholder(tensor, dtype, self._owner, index)
+            placeholder = self._made[index] = Placeholder(Source(self._owner, self._params[index]))
         if tensor.dtype is torch.float16:
             to_the_end(self._install_wider, index, placeholder)
         else:
@@ -78,31 +90,78 @@ class GradSlots:
     def installed_count(self) -> int:
         return sum(placeholder is not None for placeholder in self.installed)
 
+    def overwrite(self, index: int, values: torch.Tensor) -> None:
+        """Assign a gradient on the program's behalf. Its placeholder shows those values until they are adopted."""
+        if (placeholder := self.installed[index]) is not None:
+            self.overwritten[index] = weakref.ref(placeholder)
+            self._tensors[index].grad = values
+            placeholder.source.overwrite(values)
+
     def watch(self, index: int, assigned: torch.Tensor) -> None:
         """Remember a tensor that a placeholder has replaced. In plain torch it would still be the gradient."""
-        self._adopted[index] = (assigned, version_of(assigned))
+        self._adopted[index] = _Watched(weakref.ref(assigned), detached(assigned), version_of(assigned))
+
+    def install_for(self, index: int, gradient: torch.Tensor) -> None:
+        """As `install`, in place of `gradient`. If an earlier placeholder was overwritten with that, it comes back."""
+        earlier = self.overwritten.pop(index)() if index in self.overwritten else None
+        if earlier is not None and earlier.source.values is gradient:
+            self._made[index] = earlier
+            earlier.source.revive()
+        self.install(index)
+
+    def is_only_in_its_slot(self, index: int) -> bool:
+        """Whether the program has assigned a gradient, and has no way to it but `p.grad`."""
+        tensor = self._tensors[index]
+        if tensor.grad is None or isinstance(tensor.grad, Placeholder):
+            return False
+        earlier = self.overwritten[index]() if index in self.overwritten else None
+        if earlier is not None and earlier.source.values is tensor.grad:
+            return has_no_alias(tensor.grad)
+        original, tensor.grad = weakref.ref(tensor.grad), detached(tensor.grad)
+        if (held := original()) is not None:
+            tensor.grad = held
+        return held is None and has_no_alias(tensor.grad)
 
     def lost_edit(self) -> str | None:
-        """What to tell the user if a watched tensor has been written to."""
-        for index, (assigned, version) in self._adopted.items():
-            if version_of(assigned) != version:
+        """What to tell the user if an adopted tensor has been written to. Those that nobody else has are let go."""
+        for index, (original, alias, version) in list(self._adopted.items()):
+            if version_of(alias) != version:
                 return (
                     f"The tensor that was assigned to the .grad of {self._params[index].name} was changed after "
                     "zerorng had taken its values. Assign it again after each change, or edit p.grad itself."
                 )
+            if original() is None and has_no_alias(alias):
+                del self._adopted[index]
         return None
 
-    def remove(self, indices: Iterable[int]) -> None:
-        """Take placeholders out of their slots."""
+    def widen(self, index: int) -> None:
+        """Let the program assign a bfloat16 parameter an FP32 gradient, until `narrow`."""
+        if (tensor := self._tensors[index]).dtype == torch.bfloat16 and tensor.is_leaf:
+            self._widened.add(index)
+            set_grad_dtype(tensor, None)
+
+    def narrow(self) -> None:
+        for index in list(self._widened):
+            if (tensor := self._tensors[index]).grad is None or tensor.grad.dtype == tensor.dtype:
+                set_grad_dtype(tensor, tensor.dtype)
+                self._widened.discard(index)
+
+    def remove(self, indices: Iterable[int]) -> list[Source]:
+        """Take placeholders out of their slots. It returns the gradients that the program may have kept."""
+        kept = []
         for index in indices:
-            if self.installed[index] is not None:
-                if self._tensors[index].grad is self.installed[index]:
+            if (placeholder := self.installed[index]) is not None:
+                source = placeholder.source
+                if self._tensors[index].grad is placeholder:
                     self._tensors[index].grad = None
                 self._adopted.pop(index, None)
-                self.installed[index] = None
+                self.installed[index] = placeholder = None
                 # Placeholders are reused, for speed. One that the program kept must not come back to life.
-                if is_held_elsewhere(self._made, index):
+                if source.is_used or source.values is not None or is_held_elsewhere(self._made, index):
+                    source.clear()
                     self._made[index] = None
+                    kept.append(source)
+        return kept
 
     def scan(self) -> Changes | None:
         """Compare the slots with what was left in them."""
@@ -113,8 +172,7 @@ class GradSlots:
             return Changes([index for index, installed in enumerate(self.installed) if installed is not None], True, {})
         cleared, assigned, kept = [], {}, False
         for index, (grad, installed) in enumerate(zip(grads, self.installed, strict=True)):
-            if grad is not None and isinstance(grad, Placeholder):
-                self._restore(index, grad)
+            if grad is not None and self.restore(index, grad):
                 kept = True
                 continue
             if installed is not None:
@@ -127,17 +185,19 @@ class GradSlots:
         """Leave the parameters as plain torch expects them."""
         self._is_released = True
         self.remove(range(len(self.installed)))
+        self.narrow()
         for tensor in self._tensors:
             is_half = tensor.dtype == torch.float16 and tensor.is_leaf
             if is_half and (tensor.grad is None or tensor.grad.dtype == tensor.dtype):
                 set_grad_dtype(tensor, tensor.dtype)
 
-    def _restore(self, index: int, grad: Placeholder) -> None:
-        if grad is self.installed[index] or self._is_released:
-            return
-        assign_grad(self._tensors[index], self.installed[index])
-        if grad.base is not self.installed[index]:
-            raise RuntimeError(
-                f"The .grad of {self._params[index].name} was set to a gradient that has been cleared, or to another "
-                "parameter's. To keep or move a gradient, take a copy with optimizer.full_grad(p)."
-            )
+    def restore(self, index: int, grad: torch.Tensor) -> bool:
+        """Whether `grad` is the slot's own placeholder or an alias of it, which then gives way to that."""
+        installed = self.installed[index]
+        if grad is installed or (self._is_released and isinstance(grad, Placeholder)):
+            return True
+        if installed is None or not isinstance(grad, Placeholder) or grad.source is not installed.source:
+            return False
+        if is_alias := grad.is_plain and grad.source.values is None:
+            assign_grad(self._tensors[index], installed)
+        return is_alias

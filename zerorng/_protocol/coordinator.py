@@ -7,7 +7,7 @@ from zerorng._compat.autograd import profiled
 from zerorng._errors import RankMismatchError
 from zerorng._protocol.decide import are_one_proposal, decide
 from zerorng._protocol.edits import Edit
-from zerorng._protocol.requests import Decision, Progress, Proposal, Read, Reduce, Request
+from zerorng._protocol.requests import RESCAN, Decision, Progress, Proposal, Read, Reduce, Request
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.differences import group_equal
 
@@ -80,7 +80,7 @@ class Coordinator:
             self._mishap = None
             self._align_loops(distinct)
             raise
-        if not isinstance(decision.request, Reduce | Read):
+        if not isinstance(decision.request, Reduce | Read) and decision.request != RESCAN:
             self._mishap = None
             self._align_loops(distinct)
         return decision

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from zerorng._errors import PeerError, RankMismatchError
 from zerorng._messages import name_ranks
 from zerorng._protocol import edits
-from zerorng._protocol.requests import Barrier, Decision, Joined, Progress, Proposal, Quit, Read, Reduce, Step
+from zerorng._protocol.requests import RESCAN, Barrier, Decision, Joined, Progress, Proposal, Quit, Read, Reduce, Step
 from zerorng.comm._control.differences import different_calls, require_equal
 from zerorng.comm._control.endpoint import stopped
 
@@ -61,6 +61,8 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
     # When all have joined, the ranks that have only just done so know the last edits.
     active = [party for party in parties if not isinstance(party.proposal.request, Joined)]
     active = active or [party for party in parties if party.proposal.request == Joined(is_last=True)]
+    if any(_may_lack_clears(party.proposal, active, live) for party in active):
+        return Decision(RESCAN, own.progress, {key: [] for key in live}, is_granted=False, is_unanimous=False)
     if served := [party for party in active if isinstance(party.proposal.request, Reduce | Read)]:
         leader = min(served, key=lambda party: _advancement(party.proposal, live))
     else:
@@ -74,12 +76,33 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
         asked = [party.proposal.request for party in served if _is_granted(party.proposal, chosen)]
         wanted = {key for each in asked if isinstance(each, Reduce) for key in each.optimizer_ids}
         may_repeat = any(isinstance(each, Reduce) and each.may_repeat for each in asked)
-        request = Reduce([key for key in live if key in wanted], may_repeat)
+        is_shared = len(asked) == len(active) and all(
+            getattr(each, "assigned", "") == request.assigned for each in asked
+        )
+        request = Reduce([key for key in live if key in wanted], may_repeat, request.assigned if is_shared else None)
     is_unanimous = all(_is_granted(party.proposal, chosen) for party in parties)
     if isinstance(request, Step):  # A rank that has joined could not save with the others, so a stop waits for it.
         masks = [getattr(party.proposal.request, "signals", 0) for party in parties]
         request = Step(request.facts, functools.reduce(operator.or_, masks) if is_unanimous else 0)
-    return Decision(request, progress, chosen.logs, _is_granted(own, chosen), is_unanimous)
+    joined = sum(party.size for party in parties if isinstance(party.proposal.request, Joined))
+    return Decision(request, progress, chosen.logs, _is_granted(own, chosen), is_unanimous, joined)
+
+
+def _may_lack_clears(reader: Proposal, active: list[_Party], live: list[str]) -> bool:
+    """Whether a rank that reads without a scan may have made clears that another has logged.
+
+    One that has cleared the very gradient that is being read is ahead in any case.
+    """
+    request = reader.request
+    if not isinstance(request, Read) or request.is_scanned or len(active) == 1:
+        return False
+    own = {key: edits.touched(reader.logs[key], edits.CLEAR) for key in live}
+    for party in active:
+        theirs = {key: edits.touched(party.proposal.logs[key], edits.CLEAR) for key in live}
+        is_ahead = theirs.get(request.optimizer_id, 0) >> (request.index or 0) & 1
+        if not is_ahead and any(theirs[key] & ~own[key] for key in live):
+            return True
+    return False
 
 
 def are_one_proposal(distinct: list[list[Any]]) -> bool:
@@ -126,7 +149,7 @@ def _require_edits(leader: _Party, active: list[_Party], live: list[str]) -> Non
     for party, key in itertools.product(active, live):
         ours, theirs = leader.proposal.logs[key], party.proposal.logs[key]
         if edits.after(ours, theirs) is None:
-            same = len(list(itertools.takewhile(bool, map(operator.eq, ours, theirs))))
+            same = edits.common_length(ours, theirs)
             raise GradientConflict(
                 f"{_strayed(leader, party)}Ranks treated the gradient differently: "
                 f"{name_ranks(leader.ranks, leader.size)} did {edits.describe(ours[same:])}, but "

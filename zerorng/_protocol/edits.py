@@ -4,9 +4,13 @@ A rank's shard holds every rank's contribution, so an edit is right only if all 
 same backward passes. Ranks therefore log their edits, and apply them when they next agree.
 """
 
+import itertools
+import operator
+import re
 from typing import NamedTuple
 
 CLEAR, ZERO, MULTIPLY, DIVIDE, AT_LEAST, AT_MOST = "clear", "zero", "multiply", "divide", "clamp_min", "clamp_max"
+MAP = "map"  # Any other edit. Its value is a formula, with checksums for tensors.
 
 
 class Edit(NamedTuple):
@@ -29,12 +33,16 @@ def append(log: list[Edit], edit: Edit) -> None:
         log.append(edit)
 
 
+def common_length(one: list[Edit], other: list[Edit]) -> int:
+    """How many entries two logs start with alike."""
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
 def after(prefix: list[Edit], log: list[Edit]) -> list[Edit] | None:
     """What is left of `log` once `prefix` is done; None unless each parameter's edits start with those in it."""
-    if prefix == log:
-        return []
-    rest = list(log)
-    for edit in prefix:
+    same = common_length(prefix, log)
+    rest = log[same:]
+    for edit in prefix[same:]:
         unmatched = edit.mask
         for place, entry in enumerate(rest):
             if shared := entry.mask & unmatched:
@@ -63,5 +71,13 @@ def left_as_zeros(log: list[Edit]) -> int:
 
 
 def describe(log: list[Edit]) -> str:
-    steps = [f"{edit.op}({edit.value}) on {edit.mask.bit_count()} parameters" for edit in log[:4]]
+    steps = [f"{_name(edit)} on {edit.mask.bit_count()} parameters" for edit in log[:4]]
     return ", then ".join(steps) + (", ..." if len(log) > 4 else "") if log else "nothing"
+
+
+def _name(edit: Edit) -> str:
+    if edit.op != MAP:
+        return f"{edit.op}({edit.value})"
+    arguments = re.sub(r'"(call|gradient|scalar|dtype)",?|aten\.|\.[A-Za-z_]+|null|["\[\]{}]', "", edit.value)
+    name, *rest = filter(None, arguments.replace("operand,", "a tensor with checksum ").split(","))
+    return f"{name}({', '.join(rest)})"

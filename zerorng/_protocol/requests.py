@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from zerorng._protocol.edits import Edit
@@ -30,17 +30,23 @@ class Reduce:
 
     optimizer_ids: list[str]
     may_repeat: bool = False  # The rank has had passes that can give a parameter several gradients.
+    # A checksum, if all that it has to send are tensors which the program may have made from the gradient and
+    # assigned. A decision has it if all ranks that have not joined give the same.
+    assigned: str | None = None
     call = "backward()"
 
 
 @dataclass(frozen=True)
 class Read:
-    """A request for the values of one parameter's gradient, or else for every parameter's norm of one order."""
+    """A request for one parameter's gradient, or else for every parameter's norm of one order."""
 
     optimizer_id: str
     index: int | None = None
     norm_order: float = 2.0
     to_edit: bool = False  # The rank is about to clip or unscale by the answer.
+    summary: str | None = None  # One number to give in place of the values.
+    generation: int | None = None  # It is for a gradient that has been cleared, after so many clears before.
+    is_scanned: bool = field(default=True, compare=False)  # If not, the rank may have made clears that its log lacks.
     call = "a read of the gradient"
 
 
@@ -79,6 +85,8 @@ class Quit:
     facts = None
 
 
+RESCAN = Barrier("a scan")  # In a decision only: ranks whose reads are not scanned are to scan, and ask again.
+
 # Any rank serves a Reduce or a Read for its peers. A joined rank also serves a Step.
 Request = Reduce | Read | Step | Joined | Barrier | Quit
 _KINDS = {kind.__name__: kind for kind in (Reduce, Read, Step, Joined, Barrier, Quit)}
@@ -94,15 +102,21 @@ class Proposal(NamedTuple):
     mishap: str | None = None  # An error that this rank has outlived since the last step. It explains a mismatch.
 
     def to_json(self) -> list[Any]:
-        logs = {key: [[edit.op, edit.value, hex(edit.mask)] for edit in log] for key, log in self.logs.items()}
+        logs = {key: [[edit.op, edit.value, *_packed(edit.mask)] for edit in log] for key, log in self.logs.items()}
         fields = list(vars(self.request).values())
         return [type(self.request).__name__, fields, self.progress, logs, self.fault, self.mishap]
 
     @classmethod
     def from_json(cls, row: list[Any]) -> Proposal:
         kind, fields, progress, logs, fault, mishap = row
-        logs = {key: [Edit(op, value, int(mask, 16)) for op, value, mask in log] for key, log in logs.items()}
+        logs = {key: [Edit(op, text, int(bits, 16) << at) for op, text, bits, at in log] for key, log in logs.items()}
         return cls(_KINDS[kind](*fields), Progress(*progress), logs, fault, mishap)
+
+
+def _packed(mask: int) -> tuple[str, int]:
+    """A mask without its lowest zeros, and their number: each of a loop's edits has one bit."""
+    zeros = max((mask & -mask).bit_length() - 1, 0)
+    return hex(mask >> zeros), zeros
 
 
 class Decision(NamedTuple):
@@ -116,3 +130,4 @@ class Decision(NamedTuple):
     logs: dict[str, list[Edit]]
     is_granted: bool  # It is what this rank asked for, and not a peer's request to be served first.
     is_unanimous: bool  # Every rank asked for it.
+    joined: int = 0  # How many ranks have run out of data.

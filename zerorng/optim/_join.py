@@ -36,7 +36,10 @@ def join(*stateful: Any) -> Iterator[None]:
             raise TypeError(f"join() takes schedulers and scalers, not a {type(item).__name__}. Leave it out.")
     for engine in _shared_engines():
         engine.barrier(Barrier("the start of zerorng.join()"))  # Sends what is pending, so that a clear reaches it.
-    yield
+    with contextlib.ExitStack() as stack:
+        for engine in _shared_engines():
+            stack.enter_context(engine.joinable())
+        yield
     for engine in _shared_engines():
         _finish(engine, objects)
 

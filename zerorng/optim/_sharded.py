@@ -182,6 +182,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for own in parts.grads.params:
             if own.tensor is param:
                 gradient = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, own.index))
+                parts.grads.slots.widen(own.index)
                 return None if gradient is None else own.as_param(gradient)
         raise ValueError(f"This optimizer does not hold that {type(param).__name__}. Pass one of its own parameters.")
 

@@ -44,6 +44,7 @@ def take_agreed_step(
     """All that comes after the agreement. A rank that has joined starts here."""
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
+    parts.grads.before_step()
     with profiled("zerorng.norm"):
         scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS, norm)
     _stop.announce(scale.signals, parts.comms.topology)
@@ -57,7 +58,7 @@ def take_agreed_step(
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
         heap.step_finished()
-    parts.watch.step(runtime.history.steps, bool(signals & _NEWS), has_shown_norms=parts.hooks.has_shown_norms)
+    parts.watch.step(runtime.history.steps, bool(signals & _NEWS), has_shown_norms=parts.hooks.access.has_shown_norms)
     runtime.history.announce_skip(options.nonfinite, speaker=parts.comms.topology.is_first)
 
 
