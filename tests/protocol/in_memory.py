@@ -17,6 +17,7 @@ from zerorng._layout import Layout
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
 from zerorng.comm._transports.base import Handle
+from zerorng.optim._state_format import StateFormat
 from zerorng.optim._validation import shard_params
 
 CPU = torch.device("cpu")
@@ -98,7 +99,7 @@ class Rank:
         comms = Comms(topology, channel, None, None, CPU, 2**20, transport, SideStream(CPU), Traffic(self.number))
         self.param = torch.zeros(numel, requires_grad=True)
         self.hooks = GradHooks(self.engine, comms, Lifecycle())
-        self.hooks.attach(shard_params([{"params": [self.param]}], 0, (), channel, whole=False, known={}))
+        self.hooks.attach(shard_params([{"params": [self.param]}], 0, (), channel, StateFormat(False, frozenset()), {}))
         self.engine.register(self.hooks.grads)
 
 

@@ -119,7 +119,8 @@ def test_every_combination_of_proposals_has_one_outcome_that_is_safe_and_moves_o
             is_one_call = all(own.request == proposals[0].request for own in proposals)
             assert not (is_alike and (can_serve or is_one_call)), proposals
             continue
-        request, _, agreed, _, is_unanimous = outcomes[0]
+        request, _, agreed, _, is_unanimous, joined = outcomes[0]
+        assert joined == sum(isinstance(own.request, Joined) for own in proposals)
         assert is_unanimous == all(each.is_granted for each in outcomes), proposals
         assert any(each.is_granted for each in outcomes), proposals
         assert all(after(agreed["1"], own.logs["1"]) is not None for own in active), proposals
