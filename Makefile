@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
 .PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals sweep-optimizers lint bench clean
-.PHONY: sweep-operators
+.PHONY: sweep-operators sweep-trainer
 .PHONY: gpu-check gpu-bench oldest sanitize recipes
 
 demo: .venv/has-examples
@@ -34,6 +34,10 @@ sweep-interruptions: .venv/has-dev
 
 sweep-operators: .venv/has-dev
 	ZERORNG_OPERATOR_STRIDE=1 $(BIN)/python -m pytest -s tests/gradient/test_operators.py
+
+sweep-trainer: .venv/has-dev
+	$(PIP) --no-deps --upgrade --target .venv/optims apollo-torch galore-torch grokadamw lomo-optim tensorly torch-optimi torchao
+	PYTHONPATH=.venv/optims ZERORNG_OPTIMS=all $(BIN)/python -m pytest -s tests/integrations/test_optims.py
 
 sweep-scripts: .venv/has-dev
 	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential

@@ -41,12 +41,17 @@ class Scenarios:
         return {name: [value, second[name]] if name in second else value for name, value in first.items()}
 
 
-def _play(together, alone, folder):
+def name_the_job():
+    """Set the variables that a launcher would have set for two ranks, and return their names."""
     rank = dist.get_rank()
     job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}  # The group exists, so nothing connects.
     os.environ.update({name: str(value) for name, value in job.items()}, OMP_NUM_THREADS="1")
-    results = {}
+    return list(job)
+
+
+def _play(together, alone, folder):
+    rank, job, results = dist.get_rank(), name_the_job(), {}
     for function in together:
         rng.reset()
         results[function.__name__] = function(Path(folder))
@@ -117,7 +122,8 @@ def assert_plain(model, loss_of):
 
 
 def state_numel(optimizer):
-    return sum(value.numel() for state in optimizer.state.values() for value in state.values() if value.dim())
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    return sum(value.numel() for value in values if isinstance(value, torch.Tensor) and value.dim())
 
 
 def assert_same_run(ours, stock, **tolerance):

@@ -1,5 +1,6 @@
 """zerorng's Strategy against Lightning's DDPStrategy."""
 
+import functools
 import itertools
 import logging
 import random
@@ -313,6 +314,22 @@ def test_the_module_may_build_a_sharded_optimizer_itself(results):
     own, (_, stock) = results["afterwards"][0]["own"], results["compared"][0]["sgd"]
     assert own["losses"] == pytest.approx(stock["losses"][:6], rel=1e-5)
     assert set(own["warnings"]) <= set(stock["warnings"])
+
+
+def fit_twice_with_one_optimizer(kind):
+    trainer, model = start(kind, functools.cache(lambda net: torch.optim.AdamW(net.parameters())), max_epochs=1)
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, DataLoader(regression_data(), batch_size=4), DataLoader(regression_data(8), batch_size=4))
+    return model.record | {"weights": support.weights_of(model)}
+
+
+@scenarios.on_two_ranks
+def kept(folder):
+    return [fit_twice_with_one_optimizer(kind) for kind in KINDS]
+
+
+def test_an_optimizer_that_the_module_keeps_goes_on_in_the_next_fit(results):
+    support.assert_same_run(*results["kept"][0])
 
 
 @scenarios.on_two_ranks

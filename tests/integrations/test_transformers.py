@@ -334,6 +334,8 @@ def taken_back(folder):
         for param in first.model.parameters():
             param.add_(dist.get_rank())
     found["in turns"] = run(first)
+    first.model.double()
+    found["converted"] = refusal(first.train)
     first.optimizer.optimizer.close()
     support.assert_plain(first.model, loss_of)
 
@@ -358,9 +360,41 @@ def test_two_trainers_take_turns_with_a_model_that_ranks_changed_in_between(resu
     assert not any("differs between replicas" in warning for warning in first["warnings"])
 
 
+def test_an_optimizer_does_not_take_back_a_model_that_was_converted(results):
+    for found in results["taken_back"]:
+        assert found["converted"].startswith("RuntimeError") and "float64" in found["converted"]
+
+
 def test_a_train_that_failed_in_backward_leaves_a_plain_model_and_can_be_repeated(results):
     for found in results["taken_back"]:
         support.assert_equal_weights(found["retried"], found["unfailed"])
+
+
+class Failing(torch.optim.SGD):
+    has_room = True
+
+    def step(self, closure=None):
+        if not Failing.has_room:
+            raise torch.OutOfMemoryError("There is no room for the state.")
+        return super().step(closure)
+
+
+@scenarios.on_two_ranks
+def failed_step(folder):
+    def extras(model):
+        return {"optimizer_cls_and_kwargs": (Failing, {"lr": 0.1})}
+
+    trainer = build(folder / "again", extras=extras, max_steps=2)
+    trainer.model.register_forward_pre_hook(lambda *_: setattr(Failing, "has_room", False))
+    error = refusal(trainer.train)
+    hooks = [hook for param in trainer.model.parameters() for hook in param._post_accumulate_grad_hooks or ()]
+    return error, hooks, [run(build(folder / "again", stock, **SGD, max_steps=2)) for stock in (False, True)]
+
+
+def test_after_a_step_has_failed_the_model_has_no_hooks_and_a_new_trainer_trains(results):
+    for error, hooks, runs in results["failed_step"]:
+        assert "no room for the state" in error and hooks == []
+        support.assert_same_run(*runs)
 
 
 class Regression(support.Net):
@@ -397,6 +431,11 @@ def refused(folder):
     def with_options(**options):
         return refusal(build, folder, extras=lambda model: {"zerorng_options": options})
 
+    def layerwise(model):
+        from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
+
+        return {"optimizers": (LayerWiseDummyOptimizer({}), None)}
+
     def with_setting(name, value):
         trainer = build(folder)
         setattr(trainer.args, name, value)  # Without DeepSpeed or a GPU, TrainingArguments would refuse first.
@@ -405,7 +444,9 @@ def refused(folder):
     return {
         "Leave deepspeed= out": with_setting("deepspeed", "zero2.json"),
         "Leave fsdp= out": with_setting("fsdp", True),
-        "optim='adamw_8bit'. Use one of adamw_torch": refusal(build(folder, optim="adamw_8bit").train),
+        "averaged. Use optim='sgd'": refusal(build(folder, optim="lomo").train),
+        "averaged. Use optim='galore_adamw'": refusal(build(folder, optim="galore_adamw_layerwise").train),
+        "LayerWiseDummyOptimizer updates the weights during backward": refusal(build(folder, extras=layerwise).train),
         "own max_grad_norm. Move it": with_options(max_grad_norm=1.0),
         "unknown key 'lr'": with_options(lr=1.0),
         "can't take a process_group": with_options(process_group=None),

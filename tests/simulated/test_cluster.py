@@ -136,6 +136,29 @@ def test_what_lightnings_teardown_calls_frees_the_device_and_keeps_the_state(nam
     torch.testing.assert_close(own_state(), saved, rtol=0, atol=0)
 
 
+@on_simulated(2)
+def test_an_optimizer_that_was_paused_goes_on_with_the_same_bits():
+    def weights(name, pause):
+        zerorng.init(7, device=DEVICE)
+        model = torch.nn.Sequential(torch.nn.Linear(7, 100), torch.nn.Linear(100, 10)).bfloat16().to(DEVICE)
+        optimizer = getattr(zerorng.optim, name)(model.parameters(), lr=0.01, model=model, max_grad_norm=1.0)
+        for _ in range(3):
+            model(torch.full((7,), 1.0 + rank(), dtype=torch.bfloat16, device=DEVICE)).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+            pause(optimizer)
+            _access.resume(optimizer, is_new_run=True)
+        return [param.cpu() for param in model.parameters()], optimizer.state_dict()["state"]
+
+    def as_after_fit(optimizer):
+        _access.pause(optimizer)
+        _access.leave_device(optimizer, "fit() has ended.")
+
+    for name in ("AdamW", "Adafactor"):
+        unbroken = weights(name, lambda _: None)
+        for pause in (as_after_fit, lambda optimizer: _access.pause(optimizer, frees_gradient=True)):
+            torch.testing.assert_close(weights(name, pause), unbroken, rtol=0, atol=0)
+
+
 def heard():
     messages = []
     logging.getLogger("zerorng").addFilter(lambda record: messages.append(record.getMessage()))

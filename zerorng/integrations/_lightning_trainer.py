@@ -98,10 +98,11 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         catch_up("the end of fit()")
 
     def teardown(self) -> None:
-        """Hand the model back to plain torch, and free the device's memory. The optimizers can still be saved."""
+        """Hand the model back to plain torch, and free the device's memory. The optimizers keep their state."""
         self._states_to_load = None
         self._trained.release(_ENDED)
         for optimizer in self._sharded_optimizers():
+            _access.pause(optimizer)
             _access.leave_device(optimizer, _ENDED)
         super().teardown()
 

@@ -13,6 +13,7 @@ from zerorng._compat.modules import uncompiled
 from zerorng.optim import _access
 from zerorng.optim._convert import shard
 
+IN_BACKWARD = "updates the weights during backward, from gradients that have not been averaged"
 _SHARED_OPTIONS = ("max_chunk_bytes", "transport", "timeout")
 _OF_THE_STREAMS = ("seed", "draws")
 
@@ -40,6 +41,8 @@ class TrainedModels:
 
     def shard(self, optimizer: torch.optim.Optimizer) -> None:
         """Shard this very optimizer, so that its schedulers go on working."""
+        if any(base.__name__ in ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer") for base in type(optimizer).__mro__):
+            raise ValueError(f"{type(optimizer).__name__} {IN_BACKWARD}. Use an optimizer that updates in step().")
         if _access.is_sharded(optimizer):
             _access.resume(optimizer, is_new_run=True)
         models = [model for model in self._models.values() if steps(optimizer, model)]

@@ -10,6 +10,7 @@ import torch
 
 from zerorng import _layout, rng
 from zerorng._engine.registry import gather_from_world
+from zerorng.comm._control.registry import regroup_after_errors
 from zerorng.rng import _generators
 from zerorng.rng import _hooks as rng_hooks
 from zerorng.rng._keys import derive
@@ -43,6 +44,7 @@ def start_streams(options: Mapping[str, Any]) -> int:
             f"zerorng.init() made {layout.dp_size} replica(s) of {layout.world_size} ranks, but the framework gives "
             "every rank its own batches. Leave out tensor_parallel= and mesh=, or write the training loop yourself."
         )
+    regroup_after_errors()  # An earlier run in these processes may have failed.
     host = _generators.get_host_state()
     rows = gather_from_world(_habit(options.get("seed"), host), "seeding the framework's ranks")
     habits = [_Habit(*row) for row in rows]

@@ -175,10 +175,10 @@ class Accelerator(accelerate.Accelerator):
         if not self._is_preparing:
             self._trained.introduce(self._sharded_optimizers())
 
-    def _hand_models_back(self, *, is_collective: bool) -> None:
+    def _hand_models_back(self, *, frees_gradient: bool) -> None:
         """Leave the models to plain torch until the optimizers, or `backward`, are used again."""
         for optimizer in self._sharded_optimizers() + self._trained.stand_ins:
-            _access.pause(optimizer, is_collective=is_collective)
+            _access.pause(optimizer, frees_gradient=frees_gradient)
 
     def _sharded_optimizers(self) -> list[torch.optim.Optimizer]:
         return [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]

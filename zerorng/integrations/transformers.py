@@ -12,6 +12,7 @@ import torch
 from zerorng._messages import warn
 from zerorng._signals import StopOnSignal, check_signals
 from zerorng.integrations._extras import importing, overriding
+from zerorng.integrations._models import IN_BACKWARD
 from zerorng.integrations._options import check_options
 
 with importing("transformers", "transformers", "accelerate"):
@@ -21,8 +22,6 @@ with importing("transformers", "transformers", "accelerate"):
     from zerorng.integrations.accelerate import Accelerator, _refuse_rivals
 
 __all__ = ["SaveOnSignal", "Seq2SeqTrainer", "Trainer"]
-
-_OPTIMS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
 
 
 @overriding
@@ -105,11 +104,10 @@ class Trainer(transformers.Trainer):
         """The Trainer's own optimizer. It is sharded when training starts."""
         if getattr(self.model, "is_distributed_loading_by_transformers", False):
             raise ValueError("This model was split when it was loaded. Load it without distributed_config or tp_plan.")
-        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim not in _OPTIMS:
-            raise ValueError(
-                f"zerorng can't shard optim={getattr(self.args.optim, 'value', self.args.optim)!r}. Use one of "
-                f"{', '.join(_OPTIMS)}; or pass optimizer_cls_and_kwargs, with a partition in zerorng_options."
-            )
+        name = getattr(self.args.optim, "value", self.args.optim)
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and name.endswith(("lomo", "_layerwise")):
+            other = "sgd" if name == "lomo" else "adafactor" if name == "adalomo" else name.removesuffix("_layerwise")
+            raise ValueError(f"optim={name!r} {IN_BACKWARD}. Use optim={other!r}.")
         return super().create_optimizer(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +122,8 @@ class Trainer(transformers.Trainer):
                     callback._close()
             if self.model is not None:
                 self.model.zero_grad()
-            self.accelerator._hand_models_back(is_collective=result is not None)
+            # A train() that returns has added up all ranks' statistics, so none is still busy with the last step.
+            self.accelerator._hand_models_back(frees_gradient=result is not None)
 
     def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
         """The Trainer skips `prepare` for a model that an earlier `evaluate` or `train` has compiled."""

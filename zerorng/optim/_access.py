@@ -84,9 +84,9 @@ def detach(optimizer: Any, reason: str) -> None:
     _runtime(optimizer).detach(reason)
 
 
-def pause(optimizer: Any, *, is_collective: bool) -> None:
-    """As `detach`, until `resume` or the optimizer's next use. It waits for the other ranks if it `is_collective`."""
-    _pause.pause(_runtime(optimizer), is_collective=is_collective)
+def pause(optimizer: Any, *, frees_gradient: bool = False) -> None:
+    """As `detach`, until `resume` or the optimizer's next use. No rank may read a gradient that it frees."""
+    _pause.pause(_runtime(optimizer), frees_gradient=frees_gradient)
 
 
 def resume(optimizer: Any, *, is_new_run: bool = False) -> None:

@@ -7,29 +7,32 @@ from zerorng._grads.lifecycle import Status
 from zerorng._messages import warn
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._bounded import Collectives
+from zerorng.comm._control.differences import all_or_none
 from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._replica import Replica
 from zerorng.optim._runtime import Parts, Runtime
 from zerorng.optim._takeover import average_first_gradients, take_over
 
-_RESUME = "using the optimizer again after train()"
-_PAUSED = "The train() that this optimizer belonged to has ended. Call zerorng.shard(optimizer) on every rank first."
+_RESUME = "using the optimizer again after train() or fit()"
+_PAUSED = "The train() or fit() of this optimizer has ended. Call zerorng.shard(optimizer) on every rank first."
 _LATE = (
-    "After train() the model is plain torch, so these gradients were each rank's own, and are averaged only now. Any "
-    "clipping, or a microbatches() loop, has missed that. Call zerorng.shard(trainer.optimizer) on every rank before "
+    "After train() or fit() the model is plain torch, so these gradients were each rank's own, and are averaged only "
+    "now. Any clipping, or a microbatches() loop, has missed that. Call zerorng.shard(optimizer) on every rank before "
     "the backward pass."
 )
 
 
-def pause(runtime: Runtime, *, is_collective: bool) -> None:
-    """Take the hooks off the parameters until `resume`. If all ranks come here, the gradient's memory is freed too."""
+def pause(runtime: Runtime, *, frees_gradient: bool) -> None:
+    """Take the hooks off the parameters until `resume`, or for good if the optimizer is broken. It waits for no rank.
+
+    It may free the gradient's memory only if every rank has made its last use of the gradient.
+    """
     if runtime.lifecycle.status is not Status.ACTIVE:
+        runtime.detach(_PAUSED)
         return
     parts = runtime.parts()
-    if is_collective:
-        parts.engine.barrier(Barrier("the end of train()"), parts.comms.data)
     runtime.pause(_PAUSED)
-    if is_collective:
+    if frees_gradient:
         parts.gather.free()
         parts.grads.shards.free()
 
@@ -44,7 +47,10 @@ def resume(runtime: Runtime, *, is_new_run: bool = False) -> Runtime:
         return runtime
     old, params = runtime.parts(Status.DETACHED), runtime.state.params
     engine, comms, tensors = old.engine, old.comms, [param.tensor for param in params]
-    engine.barrier(Barrier(_RESUME), comms.data)
+    with all_or_none(lambda facts: engine.barrier(Barrier(_RESUME, facts), comms.data)):
+        if problem := next(filter(None, (param.change() for param in params)), None):
+            raise RuntimeError(problem)
+    runtime.state.move_back(comms.device)
     hooks = GradHooks(engine, comms, runtime.lifecycle)
     take_over(tensors, hooks.grads, engine)
     parts = attach(runtime, hooks)

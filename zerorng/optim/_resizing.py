@@ -47,7 +47,7 @@ def follow(runtime: Runtime) -> Runtime:
                 raise ValueError(f"{param.change()} It has state in its old shape already.")
         params = _cut_anew(runtime, resized)
         facts |= _validation.describe(params)
-    _pause.pause(runtime, is_collective=False)
+    _pause.pause(runtime, frees_gradient=False)
     for holder in (state, parts.gather, parts.torch_updater):
         holder.replace_params(params)
     hooks = GradHooks(parts.engine, parts.comms, runtime.lifecycle)

@@ -85,6 +85,7 @@ class ShardedState:
         self._has_bare_slices = False
         self._forms: dict[tuple[int, str], tuple[torch.device, torch.dtype]] = {}  # as the class left each tensor
         self._told: set[str] = set()
+        self._moved_keys: set[str] = set()  # Those whose tensors `move_to_host` has taken off the device.
         self._changed = threading.Condition()
         self._stream = SideStream(device)
 
@@ -281,15 +282,30 @@ class ShardedState:
         self._has_bare_slices = False
 
     def move_to_host(self) -> None:
-        """Keep the state in the host's memory, for an optimizer that will not step again."""
+        """Keep the state in the host's memory, for an optimizer that will not step until `move_back`."""
         self.settle()
-        masters = _ops.TensorTable(len(self.params), torch.device("cpu"))
-        for param, master in zip(self.params, self.masters.tensors, strict=True):
-            if master is not None:
-                masters.put(param.index, master.cpu(), param.start)
+        self._move_masters(torch.device("cpu"))
         for entry in (self.entries.get(param.tensor, {}) for param in self.params):
-            entry.update({key: value.cpu() for key, value in entry.items() if isinstance(value, torch.Tensor)})
-        self.masters = masters
+            for key, value in list(entry.items()):
+                if isinstance(value, torch.Tensor) and not value.is_cpu:
+                    entry[key] = value.cpu()
+                    self._moved_keys.add(key)
+
+    def move_back(self, device: torch.device) -> None:
+        """Undo `move_to_host`, if it was called."""
+        self._move_masters(device)
+        for entry in (self.entries.get(param.tensor, {}) for param in self.params):
+            moved = {key: entry[key] for key in self._moved_keys & entry.keys()}
+            entry.update({key: value.to(device) for key, value in moved.items() if isinstance(value, torch.Tensor)})
+        self._moved_keys.clear()
+
+    def _move_masters(self, device: torch.device) -> None:
+        if self.masters.device != device:
+            masters = _ops.TensorTable(len(self.params), device)
+            for param, master in zip(self.params, self.masters.tensors, strict=True):
+                if master is not None:
+                    masters.put(param.index, master.to(device), param.start)
+            self.masters = masters
 
     def clear(self) -> None:
         self._outlines.forget_counts()

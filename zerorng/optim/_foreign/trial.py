@@ -81,6 +81,8 @@ class Trial:
                     key: _part(value, share).clone() if getattr(value, "shape", None) == param.shape else value
                     for key, value in entry.items()
                 }
+        if all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval")):
+            self.call("train")  # Schedule-free classes refuse to step without.
 
     def moment(self) -> Moment:
         values = [{key: _text(value) for key, value in each.items() if key != "params"} for each in self.groups]
