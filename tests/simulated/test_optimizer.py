@@ -307,3 +307,21 @@ def test_deterministic_mode_gives_the_same_bits_at_any_size():
     (expected,) = run_simulated(1, train_deterministically)
     for size in (2, 3):
         assert run_simulated(size, train_deterministically) == [expected] * size
+
+
+@on_simulated(1, 2)
+def test_operations_on_the_gradient():
+    def edit(grad):
+        seen = [grad.abs().max(), grad.isfinite().all(), grad.sum(), grad.norm(), grad.norm(), grad.t()[0] * 2]
+        grad.mul_(torch.full_like(grad, 0.5)).nan_to_num_()
+        grad.t()[0] = 0
+        return [each.cpu() for each in seen]
+
+    pair = Pair()
+    for _ in range(2):
+        pair.backward()
+        weight, master = pair.model[0].weight, pair.masters[0]
+        torch.testing.assert_close(edit(weight.grad), edit(master.grad))
+        weight.grad, master.grad = weight.grad * 2, master.grad * 2
+        pair.step()
+    pair.check()
