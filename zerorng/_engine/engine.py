@@ -153,6 +153,10 @@ class Engine:
                 self._pending_since = self.coordinator.progress
                 if self._reduction is not None and grads.is_syncing and not self._reduction.arrive(grads, index):
                     self._unexpected.add(grads.optimizer_id)
+            else:  # Another rank has dropped the optimizer. An older one may have this parameter too.
+                for heir in self.grads:
+                    if (param := heir.find(grads.params[index].tensor)) is not None:
+                        self.gradient_arrived(heir, param.index, gradient, is_given_up)
 
     def loose_gradient_coming(self, grads: ShardedGrads, name: str) -> None:
         """Prepare for a gradient of the optimizer's model that it does not shard. The reduction's end averages it."""

@@ -85,7 +85,7 @@ class GradHooks:
 
 
 def _on_accumulated(reference: weakref.ref[GradHooks], index: int, tensor: torch.Tensor) -> None:
-    if (hooks := reference()) is None:
+    if (hooks := reference()) is None or index in hooks.grads.ceded:
         return
     if post_accumulate_hook_count(tensor) == 1:
         hooks.take_gradient(index, tensor)

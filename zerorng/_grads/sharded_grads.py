@@ -14,7 +14,7 @@ from zerorng._grads.comms import Comms
 from zerorng._grads.formulas import Operands
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.loose import LooseGrads
-from zerorng._grads.params import PARTIAL, ParamTable, evenly_sliced
+from zerorng._grads.params import PARTIAL, ParamTable, ShardedParam, evenly_sliced
 from zerorng._grads.pending import PendingGrads
 from zerorng._grads.placeholder import Owner, Source
 from zerorng._grads.shards import GradShards
@@ -31,6 +31,11 @@ _MIDWAY = (
     "A gradient was cleared or edited in the middle of the microbatches() loop that makes it, which would give "
     "another result on another number of replicas. Call zero_grad() before the loop, and clip after it."
 )
+_LOST = (
+    "The gradient of {} went with another optimizer that had this parameter too, and that has been closed or dropped. "
+    "Keep that one until this one has stepped, or call zero_grad() and make the gradient again."
+)
+_ceding: list["ShardedGrads"] = []  # The attached ones that have left some gradient to another optimizer.
 
 
 class ShardedGrads:
@@ -62,13 +67,15 @@ class ShardedGrads:
         # For the state server's thread: the last version of the shards that is complete, and a stream that sees it.
         self.settled_version, self.settled_stream = 0, SideStream(comms.device)
         self._hooks: list[RemovableHandle] = []
-        self._ids: set[int] = set()
+        self._by_id: dict[int, ShardedParam] = {}
+        self.ceded: set[int] = set()  # The parameters whose gradients a newer optimizer keeps. See optim/_sharing.py.
+        self._lost: set[int] = set()  # Those that have come back without the gradient that they had.
 
     def extend(self, new: ParamTable, hooks: list[RemovableHandle]) -> None:
         """Take on parameters, and the hooks that have been put on them."""
         self.params += new
         self._hooks += hooks
-        self._ids.update(id(param.tensor) for param in new)
+        self._by_id |= {id(param.tensor): param for param in new}
         self.slots.extend(new)
         self.cleared.extend(len(new))
         # A step takes each tensor's slices to its owner, or to all ranks.
@@ -79,7 +86,41 @@ class ShardedGrads:
         self.settle()
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._ids
+        return self.find(tensor) is not None
+
+    def find(self, tensor: torch.Tensor) -> ShardedParam | None:
+        """The parameter, if this optimizer keeps its gradient."""
+        param = self._by_id.get(id(tensor))
+        return None if param is None or param.index in self.ceded else param
+
+    def cede(self, indices: list[int]) -> None:
+        """Drop these parameters' gradients, and leave their later ones to another optimizer. All ranks do so."""
+        self.ceded.update(indices)
+        self.drop_borrowed()
+        self.slots.cede(indices)
+        self.order.drop(indices)
+        if self.is_attached and self not in _ceding:
+            _ceding.append(self)
+
+    def drop_borrowed(self) -> None:
+        self.shards.apply(Edit(edits.CLEAR, "", to_mask(self.ceded, len(self.params))))
+        self.settle()
+
+    def has_ceded(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._by_id and not self.holds(tensor)
+
+    def reclaim(self, tensor: torch.Tensor, *, had_gradient: bool) -> None:
+        """Keep the gradients of a parameter again, which this optimizer had ceded."""
+        param = self._by_id[id(tensor)]
+        self.ceded.remove(param.index)
+        self.slots.reclaim(param.index)
+        if had_gradient:  # A placeholder shows whether the program clears it.
+            self._lost.add(param.index)
+            self.slots.install(param.index)
+
+    def lost_gradient(self) -> str | None:
+        """What to tell the user if a step would lack a gradient that went with another optimizer."""
+        return next((_LOST.format(self.params[i].name) for i in self._lost if self.slots.is_installed(i)), None)
 
     def detach(self, reason: str) -> None:
         """Let go of the parameters. The garbage collector may call this at any time, so it waits for nothing."""
@@ -88,9 +129,23 @@ class ShardedGrads:
             self.lifecycle.advance(Status.DETACHED, reason)
             for hook in self._hooks:
                 hook.remove()
+            if _ceding:
+                self._bequeath()
             self.slots.release()
             self.gathered = None
             self.loose.release()
+
+    def _bequeath(self) -> None:
+        """Give each parameter back to the newest of the optimizers that have ceded it."""
+        if self in _ceding:
+            _ceding.remove(self)
+        heirs, zeros = sorted(_ceding, key=lambda grads: -int(grads.optimizer_id)), edits.left_as_zeros(self.log)
+        for param in self.params:
+            heir = next((each for each in heirs if each.has_ceded(param.tensor)), None)
+            if heir is not None and param.index not in self.ceded:
+                had_gradient = self.slots.is_installed(param.index) and not zeros >> param.index & 1
+                self.slots.cede([param.index])
+                heir.reclaim(param.tensor, had_gradient=had_gradient)
 
     def zeroed(self) -> list[torch.Tensor]:
         """The parameters whose gradient this rank knows by itself to be all zeros, and not None."""
@@ -183,6 +238,7 @@ class ShardedGrads:
         losing = to_flags(mask & ~edits.touched(self.log, edits.CLEAR), size) & self.shards.present
         if losing.any():
             fault = self.log_edit(Edit(edits.CLEAR, "", mask), progress) or fault
+        self._lost.difference_update(cleared if self._lost else ())
         for source in self.slots.remove(cleared):
             param = source.param
             if source.values is None and losing[param.index] and param.index not in unsent:
@@ -198,6 +254,8 @@ class ShardedGrads:
         if operands:
             self.operands[edit.value, edit.mask.bit_length() - 1] = operands
         edits.append(self.log, edit)
+        if self._lost and edit.op == edits.ZERO:
+            self._lost = {index for index in self._lost if not edit.mask >> index & 1}
         return _MIDWAY if progress.in_loop and self.shards.is_from_loop(edit.mask, progress.loop_id) else None
 
     def apply(self, agreed: list[Edit]) -> None:

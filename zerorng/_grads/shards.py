@@ -202,6 +202,14 @@ class GradShards:
         self.table[index].copy_(values)
         self._changed()
 
+    def put(self, index: int, mean: torch.Tensor) -> None:
+        """Give a parameter with no gradient this shard of a mean, as a sum with the others' divisor."""
+        self._allocate(to_flags(1 << index, len(self.params)))
+        self._changed()
+        self._origins[index] = next(iter(self._origins[self._origins != Origin.NONE]), Origin.NONE)
+        self.present[index] = True
+        torch.mul(mean, self.divisor(index), out=self.table[index])
+
     def is_from_loop(self, mask: int, loop_id: int) -> bool:
         """Whether that loop has made the gradient of any of these parameters."""
         return bool((self._origins[to_flags(mask, len(self.params))] == loop_id).any())

@@ -181,6 +181,19 @@ class GradSlots:
                 assigned[index] = grad
         return Changes(cleared, bool(cleared) and not kept, assigned)
 
+    def cede(self, indices: list[int]) -> None:
+        """Leave these slots to another optimizer. Until `reclaim`, an empty one of no parameter stands in for each."""
+        self.remove(indices)
+        self.narrow()
+        for index in indices:
+            self.overwritten.pop(index, None)
+            self._tensors[index] = torch.empty(0, device="cpu")
+
+    def reclaim(self, index: int) -> None:
+        tensor = self._tensors[index] = self._params[index].tensor
+        if tensor.dtype == torch.float16:
+            set_grad_dtype(tensor, None)
+
     def release(self) -> None:
         """Leave the parameters as plain torch expects them."""
         self._is_released = True

@@ -41,6 +41,12 @@ class ReduceOrder:
         self._set(self.due | {index: 1 - index / len(self._params) for index in trainable})
         self._next_review = self._reductions
 
+    def drop(self, indices: list[int]) -> None:
+        """Expect no more gradients for these parameters."""
+        self._last_used[indices] = -_PATIENCE_REDUCTIONS
+        dropped = set(indices)
+        self._set({index: due for index, due in self.due.items() if index not in dropped})
+
     def chunks_for(self, flags: Flags) -> list[Chunk]:
         """Chunks that carry exactly these parameters."""
         if np.array_equal(flags, self.covers):

@@ -12,6 +12,7 @@ from zerorng._plan.masks import where
 from zerorng._protocol.requests import Barrier
 from zerorng.optim._runtime import Runtime
 from zerorng.optim._scale import HostScale
+from zerorng.optim._sharing import borrowed_gradients
 from zerorng.optim._updaters.foreign import ForeignUpdater
 
 _CALL = "the closure of optimizer.step()"
@@ -71,11 +72,12 @@ class ClosureStep:
         self._parts.engine.barrier(Barrier(_CALL), comms.data)
         if problem := grads.shards.problem():
             raise RuntimeError(problem)
-        verdict = HostScale(grads, runtime.hyperparameters(), runtime.config.options.max_grad_norm).resolve()
-        if verdict.culprit and must_be_finite:
-            raise _NotFinite
-        present = [grads.params[index] for index in where(grads.shards.present)]
-        wholes = {param.tensor: gather_values(grads.shards, comms, param).mul_(verdict.clip) for param in present}
+        with borrowed_gradients(grads, self._parts.engine):
+            verdict = HostScale(grads, runtime.hyperparameters(), runtime.config.options.max_grad_norm).resolve()
+            if verdict.culprit and must_be_finite:
+                raise _NotFinite
+            present = [grads.params[index] for index in where(grads.shards.present)]
+            wholes = {each.tensor: gather_values(grads.shards, comms, each).mul_(verdict.clip) for each in present}
         self._loans.enter_context(self._updater.lent_whole(runtime.param_groups, runtime.state, wholes))
 
 

@@ -5,13 +5,14 @@ import dataclasses
 from zerorng._engine.hooks import GradHooks
 from zerorng._grads.lifecycle import Status
 from zerorng._messages import warn
-from zerorng._protocol.requests import Barrier
+from zerorng._protocol.requests import Barrier, Step
 from zerorng.comm._bounded import Collectives
 from zerorng.comm._control.differences import all_or_none
 from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._replica import Replica
 from zerorng.optim._runtime import Parts, Runtime
-from zerorng.optim._takeover import average_first_gradients, take_over
+from zerorng.optim._sharing import settled_keepers, share_as_before
+from zerorng.optim._takeover import TAKEN_OVER, average_first_gradients, take_over
 
 _RESUME = "using the optimizer again after train() or fit()"
 _PAUSED = "The train() or fit() of this optimizer has ended. Call zerorng.shard(optimizer) on every rank first."
@@ -67,6 +68,29 @@ def resume(runtime: Runtime, *, is_new_run: bool = False) -> Runtime:
     return runtime
 
 
+def is_superseded(runtime: Runtime) -> bool:
+    """Whether it was detached because newer optimizers have all its parameters."""
+    return runtime.lifecycle.status is Status.DETACHED and runtime.lifecycle.reason == TAKEN_OVER
+
+
+def take_turns(runtime: Runtime, *, has_closure: bool) -> Runtime:
+    """Let a superseded optimizer step after all, with the gradients that newer ones keep. Collective, if it is one.
+
+    It stays detached if those have gone, or if it has trained before and there is now nothing to step on.
+    """
+    if not is_superseded(runtime):
+        return runtime
+    old, params = runtime.parts(Status.DETACHED), list(runtime.state.params)
+    old.engine.barrier(Barrier(Step.call), old.comms.data)
+    keepers = settled_keepers(params, old.engine)
+    found = [each for each in keepers if each is not None and each.grads.comms.data.ranks == old.comms.data.ranks]
+    has_work = has_closure or any(each.grads.shards.present[each.param.index] for each in found)
+    if len(found) == len(params) and (has_work or not runtime.history.steps):
+        parts = attach(runtime, GradHooks(old.engine, old.comms, runtime.lifecycle))
+        parts.replica.add(old.replica.model, copies=False)
+    return runtime
+
+
 def attach(runtime: Runtime, hooks: GradHooks) -> Parts:
     """Give a paused optimizer new hooks, and a new `Replica` that has no model yet. It waits for no other rank."""
     old = runtime.parts(Status.DETACHED)
@@ -74,6 +98,7 @@ def attach(runtime: Runtime, hooks: GradHooks) -> Parts:
     parts = dataclasses.replace(old, hooks=hooks, grads=hooks.grads, replica=Replica(engine, hooks.grads))
     runtime.resume(parts)
     hooks.attach(params)
+    share_as_before(parts.grads, old.grads, engine)
     engine.register(parts.grads)
     parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, comms.data.timeout_s)
     parts.server.release(old.grads.optimizer_id)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +19,10 @@ from zerorng._grads.lifecycle import Status
 from zerorng._protocol.requests import Read
 from zerorng.optim import _build, _closures, _full_state, _members, _resizing, _state_dict, _step
 from zerorng.optim._foreign.choice import Origin
-from zerorng.optim._pause import resume
+from zerorng.optim._pause import is_superseded, resume, take_turns
 from zerorng.optim._report import StepReport
-from zerorng.optim._runtime import Runtime
+from zerorng.optim._runtime import Parts, Runtime
+from zerorng.optim._sharing import keeper_of, read_norms
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
@@ -132,7 +132,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters. Every rank must call it."""
-        runtime, loss = _resizing.follow(resume(self._zerorng)), None
+        runtime, loss = _resizing.follow(take_turns(resume(self._zerorng), has_closure=closure is not None)), None
         if closure is not None and _closures.wants_closure(runtime):
             loss = _closures.ClosureStep(runtime, closure).run()
         elif closure is not None:
@@ -169,7 +169,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         It saves traffic on slow links. It costs 4 bytes a parameter on every rank, and the rounding then depends
         on the number of replicas.
         """
-        with resume(self._zerorng).parts().grads.no_sync():
+        with _parts_to_read(self._zerorng).grads.no_sync():
             yield
 
     @outside_compiler
@@ -178,13 +178,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone: the others answer at their next backward or step.
         """
-        parts = resume(self._zerorng).parts()
-        for own in parts.grads.params:
-            if own.tensor is param:
-                gradient = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, own.index))
-                parts.grads.slots.widen(own.index)
-                return None if gradient is None else own.as_param(gradient)
-        raise ValueError(f"This optimizer does not hold that {type(param).__name__}. Pass one of its own parameters.")
+        engine, own = _parts_to_read(self._zerorng).engine, self._zerorng.state.find(param)
+        if (keeper := keeper_of(param, engine)) is None:
+            raise RuntimeError(self._zerorng.lifecycle.reason)
+        gradient = keeper.engine.read(keeper.grads, Read(keeper.grads.optimizer_id, keeper.param.index))
+        keeper.grads.slots.widen(keeper.param.index)
+        return None if gradient is None else own.as_param(gradient)
 
     @outside_compiler
     def grad_norms(self, norm_type: float = 2.0) -> dict[str | int, float]:
@@ -192,11 +191,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         One rank may ask alone, as for `full_grad`.
         """
-        parts = resume(self._zerorng).parts()
-        norms = parts.engine.read(parts.grads, Read(parts.grads.optimizer_id, norm_order=float(norm_type)))
+        engine = _parts_to_read(self._zerorng).engine
+        norms = read_norms(self._zerorng.state.params, engine, float(norm_type))
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
-        present = itertools.compress(parts.grads.params, norms.present)
-        return {names[param.index] if names else param.index: norms.of(param) for param in present}
+        return {names[index] if names else index: norm for index, norm in norms.items()}
 
     def full_state(self, param: torch.Tensor) -> contextlib.AbstractContextManager[dict[str, Any]]:
         """A `with` block that gets one parameter's whole state, as plain torch has it. Every rank must enter it.
@@ -204,7 +202,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         What the block writes, adds or deletes is kept at its end, and must be the same on all ranks. If it is not, or
         if the block raises on any rank, all raise and nothing is kept.
         """
-        return _full_state.full_state(self._zerorng, param)
+        return _full_state.full_state(_resizing.follow(self._zerorng), param)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state, on the CPU, which plain `torch.optim` loads. Any ranks may call it, or all."""
@@ -237,3 +235,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             "A zerorng optimizer can't be copied or pickled: it holds one rank's slices, and connections to the "
             "other ranks. Save optimizer.state_dict(), and load that into a new optimizer."
         )
+
+
+def _parts_to_read(runtime: Runtime) -> Parts:
+    """An optimizer's parts, if its parameters' gradients can be reached, in itself or in newer optimizers."""
+    return resume(runtime).parts(Status.DETACHED if is_superseded(runtime) else Status.ACTIVE)

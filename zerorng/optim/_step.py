@@ -15,6 +15,7 @@ from zerorng.optim._late_weights import mend_late_weights
 from zerorng.optim._param_groups import check_group
 from zerorng.optim._runtime import Parts, Runtime
 from zerorng.optim._scale import StepScale, norm_rider
+from zerorng.optim._sharing import borrowed_gradients
 from zerorng.optim._updaters.base import Operands
 from zerorng.optim._updaters.foreign import ForeignUpdater
 from zerorng.rng import _hooks as rng_hooks
@@ -25,7 +26,7 @@ _NEWS = 1  # No signal has the number 0, so its bit says that a replica's `Watch
 def step(runtime: Runtime) -> None:
     """Wait until every rank has finished its backward passes, and take the step."""
     parts, values = runtime.parts(), runtime.hyperparameters()
-    problem = _problem(runtime, parts)
+    problem = _problem(runtime, parts) or parts.grads.lost_gradient()
     facts = {"error": problem} if problem else {"optimizer": parts.grads.optimizer_id, "hyperparameters": values}
     signals = _stop.caught() | (_NEWS if parts.watch.has_news else 0)
     norm = norm_rider(parts.grads, values)
@@ -45,14 +46,16 @@ def take_agreed_step(
     parts, options = runtime.parts(), runtime.config.options
     _check(runtime, parts)
     parts.grads.before_step()
-    with profiled("zerorng.norm"):
-        scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS, norm)
-    _stop.announce(scale.signals, parts.comms.topology)
-    if not scale.is_known_to_skip():
-        with profiled("zerorng.update_and_gather"):
-            plan = partial(_plan_update, runtime, parts, scale)
-            runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
-            runtime.state.count_step(parts.grads.shards.present, scale, parts.comms.data)
+    with borrowed_gradients(parts.grads, parts.engine):
+        with profiled("zerorng.norm"):
+            merged = None if parts.grads.ceded else norm  # That came before the borrowing.
+            scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS, merged)
+        _stop.announce(scale.signals, parts.comms.topology)
+        if not scale.is_known_to_skip():
+            with profiled("zerorng.update_and_gather"):
+                plan = partial(_plan_update, runtime, parts, scale)
+                runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
+                runtime.state.count_step(parts.grads.shards.present, scale, parts.comms.data)
     parts.replica.meet(has_joined=has_joined)
     runtime.history.record(scale, parts.comms.traffic.take())
     rng_hooks.step_finished()

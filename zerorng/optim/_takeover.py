@@ -8,26 +8,37 @@ from zerorng._engine.registry import live_engines
 from zerorng._grads.params import PARTIAL, ParamTable
 from zerorng._grads.queries import gather_values
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._plan.masks import to_mask, where
+from zerorng._plan.masks import to_mask
 from zerorng._protocol.edits import ZERO, Edit
 from zerorng._protocol.requests import Barrier
 
 BUILD = "building the optimizer"
+TAKEN_OVER = "A newer optimizer has taken over these parameters. Step that one."
 
 
 def take_over(tensors: list[torch.Tensor], newcomer: ShardedGrads, its_engine: Engine) -> None:
-    """Detach older optimizers that hold any of `tensors`. The gradients that they have go back into `.grad`."""
+    """Have older optimizers cede those of `tensors` that they hold, whose gradients go back into `.grad`.
+
+    One that is left with none is detached, since most are never used again. So is one on other ranks than the newcomer.
+    """
     wanted = set(map(id, tensors))
     for grads in its_engine.grads:
         grads.loose.resolve_doubts()
     for engine, grads in [(each, grads) for each in live_engines() for grads in each.grads]:
-        if grads is newcomer or not any(id(param.tensor) in wanted for param in grads.params):
+        can_share = grads.comms.data.ranks == newcomer.comms.data.ranks
+        held = [param for param in grads.params if not can_share or param.index not in grads.ceded]
+        if grads is newcomer or not any(id(param.tensor) in wanted for param in held):
             continue
+        taken = [param.index for param in held if not can_share or id(param.tensor) in wanted]
         if engine is not its_engine:
             engine.barrier(Barrier(BUILD))
-        kept = where(grads.shards.present) if grads.is_attached and not grads.shards.problem() else []
+        is_usable = grads.is_attached and not grads.shards.problem()
+        kept = [index for index in taken if is_usable and grads.shards.present[index]]
         gradients = {index: gather_values(grads.shards, grads.comms, grads.params[index]) for index in kept}
-        engine.detach(grads, "A newer optimizer has taken over these parameters. Step that one.")
+        if can_share:
+            grads.cede(taken)
+        if len(taken) == len(held):
+            engine.detach(grads, TAKEN_OVER)
         for index, gradient in gradients.items():
             param, tensor_channel = grads.params[index], grads.comms.tensor
             if param.placement == PARTIAL and tensor_channel is not None and tensor_channel.group_rank:
