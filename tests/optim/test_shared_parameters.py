@@ -146,6 +146,7 @@ def _in_loops(overlap):
             for index in zerorng.microbatches(3):
                 loss_of(model, head, step, index).backward()
             model[0].weight.grad.mul_(model[0].weight > 0)
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.2)
             optimizer.step()
     return model.state_dict()
 
@@ -165,6 +166,7 @@ def test_loops_give_the_same_bits_at_any_size():
                 optimizer.zero_grad()
                 sum(loss_of(model, head, step, index) / 3 for index in range(3)).backward()
                 model[0].weight.grad.mul_(model[0].weight > 0)
+                nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 0.2)
                 optimizer.step()
         torch.testing.assert_close(found, model.state_dict())
 
@@ -196,3 +198,27 @@ def test_three_optimizers_with_a_scaler_and_a_rank_that_runs_out():
 
     ours = train(zerorng.optim, make_model(), [(step, [rank()]) for step in range(2 + rank())])
     torch.testing.assert_close(ours, train(torch.optim, make_model(), [(0, [0, 1]), (1, [0, 1]), (2, [1])]))
+
+
+class TwoLooks(torch.optim.Optimizer):
+    """It steps down the gradient, calls the closure again, and steps once more."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    def step(self, closure):
+        for _ in range(2):
+            closure()
+            for group in self.param_groups:
+                for param in (param for param in group["params"] if param.grad is not None):
+                    param.data.sub_(param.grad, alpha=group["lr"])
+
+
+@on_ranks(2)
+def test_an_older_one_that_calls_the_closure_itself():
+    both = Both(([1], [0, 2]))
+    both.close()
+    both.ours = [zerorng.ShardedOptimizer(both.model[:2].parameters(), TwoLooks)]
+    both.ours.append(zerorng.optim.SGD(both.model[::2].parameters(), lr=0.1))
+    both.plain = [TwoLooks(both.plain_model[:2].parameters()), torch.optim.SGD(both.plain_model[::2].parameters(), 0.1)]
+    both.run(with_closures)

@@ -296,7 +296,7 @@ class Engine:
             shards, answer = grads.shards, self._serve(decision, shared, powers.result)
         self._read_ran_ahead = not request.to_edit and self.reductions > reductions
         is_sound = request.generation is not None or (not request.is_scanned and _has_a_mean(shards, request))
-        if not is_sound and (problem := shards.problem()):
+        if not is_sound and (problem := shards.problem()) and not grads.is_cleared_in_parts(shards):
             raise RuntimeError(problem)
         if request.index is not None and request.summary is None:
             grads.note_read()

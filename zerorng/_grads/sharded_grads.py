@@ -1,6 +1,7 @@
 """One optimizer's gradients on this rank."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -108,6 +109,11 @@ class ShardedGrads:
 
     def has_ceded(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._by_id and not self.holds(tensor)
+
+    def is_cleared_in_parts(self, shards: GradShards) -> bool:
+        """Whether gradients with different divisors are to be expected, as another optimizer clears some of them."""
+        is_shared = any(each.has_ceded(param.tensor) for each in _ceding if each is not self for param in self.params)
+        return is_shared and not any(math.isnan(shards.divisor(index)) for index in where(shards.present))
 
     def reclaim(self, tensor: torch.Tensor, *, had_gradient: bool) -> None:
         """Keep the gradients of a parameter again, which this optimizer had ceded."""
