@@ -68,6 +68,24 @@ def lora(**settings):
     return peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM", **settings)
 
 
+def adalora():
+    import peft
+
+    schedule = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 1, "deltaT": 1, "total_step": 4}
+    return peft.AdaLoraConfig(target_modules=["v_proj", "up_proj", "down_proj"], task_type="CAUSAL_LM", **schedule)
+
+
+def allocating():
+    """AdaLoRA's own step, which ranks singular values by `p * p.grad`, and zeroes the weakest."""
+    import transformers
+
+    class Allocate(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **kwargs):
+            model.base_model.update_and_allocate(state.global_step)
+
+    return Allocate()
+
+
 def build(folder, stock, method="SFT", adapter=None, in_4_bits=False, **settings):
     import datasets
     import huggingface_hub
@@ -91,6 +109,8 @@ def build(folder, stock, method="SFT", adapter=None, in_4_bits=False, **settings
     model = quantised(folder / "base") if in_4_bits else llama()
     trainer = (kind if stock else type("Mine", (Trainer, kind), {}))(model, **given)
     trainer.remove_callback(transformers.PrinterCallback)
+    if adapter is adalora:
+        trainer.add_callback(allocating())
     return trainer
 
 
@@ -115,6 +135,7 @@ COMPARED = {
     "SFT with LoRA": ADAMW | {"adapter": lora},
     "SFT with DoRA and a trained embedding": {"adapter": lambda: lora(use_dora=True, modules_to_save=["embed_tokens"])},
     "SFT with QLoRA": ADAMW | {"adapter": lora, "in_4_bits": True, "optim": "paged_adamw_8bit"},
+    "SFT with AdaLoRA": ADAMW | {"adapter": adalora},
     "DPO": {"method": "DPO"},
     "DPO whose reference follows": {"method": "DPO", "sync_ref_model": True, "ref_model_sync_steps": 2},
     "DPO with LoRA": ADAMW | {"method": "DPO", "adapter": lora},
@@ -135,6 +156,11 @@ def test_it_trains_as_ddp_does(results, name):
     assert min(stock["norms"]) > 0 and ours["evaluated"] == pytest.approx(stock["evaluated"], rel=1e-5)
     support.assert_same_run(ours, stock)
     support.assert_equal_weights(ours, other)
+
+
+def test_adalora_has_spent_its_budget(results):
+    weights = results["compared"][0]["SFT with AdaLoRA"][0]["weights"]
+    assert sum(value.count_nonzero() for name, value in weights.items() if "lora_E" in name) == 3 * 2
 
 
 RESUMED = {
