@@ -368,6 +368,7 @@ def test_programs_that_read_slices_get_no_warning():
     torch.testing.assert_close([squares, largest], [wholes.square().sum(), wholes.abs().max()])
     file = io.BytesIO()
     torch.save(slices, file)
+    assert len(log.lines) == 2 and "only that is being saved" in log.lines[1]
     for copies in (copy.deepcopy(slices), torch.load(io.BytesIO(file.getvalue()), weights_only=True)):
         assert {type(each) for each in copies} == {torch.Tensor}
         torch.testing.assert_close(copies, slices)
@@ -399,28 +400,39 @@ class Averaging(torch.optim.Optimizer):
 
     def pull(self):
         for param in self.param_groups[0]["params"]:
-            mean = self.state.setdefault(param, {"mean": param.detach().clone()})["mean"]
+            mean = self.state.setdefault(param, {}).setdefault("mean", param.detach().clone())
             param.data.lerp_(mean.lerp_(param.detach(), 0.3), 0.5)
 
 
-def _with_a_wrapper(steps, path=None):
+class Sharing(Averaging):
+    """The same, but in the inner optimizer's state, and with that optimizer under another name."""
+
+    def __init__(self, optimizer):
+        self.base, self.param_groups, self.state = optimizer, optimizer.param_groups, optimizer.state
+
+
+def _with_wrappers(steps, folder=None):
+    return [_with_a_wrapper(kind, steps, folder and folder / kind.__name__) for kind in (Averaging, Sharing)]
+
+
+def _with_a_wrapper(kind, steps, path):
     model = mlp()
-    wrapper = Averaging(zerorng.optim.SGD(model.parameters(), lr=0.1, momentum=0.5))
+    wrapper = kind(optimizer := zerorng.optim.SGD(model.parameters(), lr=0.1, momentum=0.5))
     if steps[0]:
         zerorng.load(path, model=model, optimizer=wrapper)
     for step in steps:
         for index in zerorng.microbatches(3):
             loss_of(model, step, index).backward()
-        wrapper.optimizer.step(), wrapper.optimizer.zero_grad(), wrapper.pull()
+        optimizer.step(), optimizer.zero_grad(), wrapper.pull()
     if path and not steps[0]:
         zerorng.save(path, model=model, optimizer=wrapper)
     return digest(model.parameters())
 
 
 def test_a_checkpoint_has_the_wrappers_own_state_too(tmp_path):
-    expected = run_ranks(1, _with_a_wrapper, range(4))
-    run_ranks(2, _with_a_wrapper, range(2), tmp_path / "saved")
-    assert run_ranks(3, _with_a_wrapper, range(2, 4), tmp_path / "saved") == expected * 3
+    expected = run_ranks(1, _with_wrappers, range(4))
+    run_ranks(2, _with_wrappers, range(2), tmp_path / "saved")
+    assert run_ranks(3, _with_wrappers, range(2, 4), tmp_path / "saved") == expected * 3
 
 
 def _with_dtensors(path, tensor_parallel):

@@ -16,6 +16,7 @@ from zerorng._checkpoint.manifest import VALUE
 from zerorng._checkpoint.places import Places
 from zerorng._checkpoint.reader import Checkpoint
 from zerorng._checkpoint.saving import await_background
+from zerorng._checkpoint.wrappers import owner_of_state
 from zerorng._messages import warn
 from zerorng.comm._control.registry import regroup_after_errors
 from zerorng.optim import _access
@@ -93,6 +94,7 @@ class _Load:
             if name not in self._objects and entry.kind != VALUE:
                 continue
             choice, target = Choice(checkpoint, name, entry, now, rank), self._objects.get(name)
+            target = owner_of_state(target) if choice.variant.is_sharded else target
             if name in self._objects:
                 self._restores.append(restore.prepare(choice, target, self._objects))
             if entry.kind == VALUE and not hasattr(target, "load_state_dict"):

@@ -13,6 +13,7 @@ from typing import Any
 from zerorng._checkpoint.collective import CollectiveCall
 from zerorng._checkpoint.errors import CheckpointError
 from zerorng._checkpoint.interruptions import minding_interruptions
+from zerorng._checkpoint.wrappers import owner_of_state
 from zerorng._checkpoint.writer import Save
 from zerorng._messages import logger, warn
 from zerorng.comm._control.channel import Channel
@@ -33,7 +34,7 @@ def save(path: str | os.PathLike[str], /, **objects: Any) -> None:
     """
     with minding_interruptions(_SAVE):
         call = CollectiveCall.enter(_SAVE, _OUTCOME)
-        Save(call, path, objects, first=_report_last_failure).finish(call)
+        Save(call, path, _unwrapped(objects), first=_report_last_failure).finish(call)
 
 
 def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> BackgroundSave:
@@ -45,7 +46,7 @@ def save_in_background(path: str | os.PathLike[str], /, **objects: Any) -> Backg
     global _latest
     with minding_interruptions(_IN_BACKGROUND):
         call = CollectiveCall.enter(_IN_BACKGROUND, _OUTCOME)
-        begun = Save(call, path, objects, first=_report_last_failure)
+        begun = Save(call, path, _unwrapped(objects), first=_report_last_failure)
     try:
         call.run(begun.copy)
         channel = _channel_beside(call)
@@ -139,3 +140,7 @@ def _forget() -> None:
 
 
 os.register_at_fork(after_in_child=_forget)  # The thread does not live on in a forked child.
+
+
+def _unwrapped(objects: dict[str, Any]) -> dict[str, Any]:
+    return {name: owner_of_state(value) for name, value in objects.items()}

@@ -9,6 +9,20 @@ from zerorng.optim import _access
 WRAPPERS = "wrappers"  # In a sharded optimizer's saved state: each wrapper's own, the outermost first.
 
 
+def owner_of_state(value: Any) -> Any:
+    """The zerorng optimizer whose state a wrapper shows as its own, as SAM does; any other value as it is.
+
+    torch's `state_dict()` of such a wrapper would give one rank's slices.
+    """
+    if not isinstance(value, torch.optim.Optimizer) or _access.is_sharded(value):
+        return value
+    if type(value).state_dict is torch.optim.Optimizer.state_dict and isinstance(own := vars(value).get("state"), dict):
+        for inner in filter(_access.is_sharded, vars(value).values()):
+            if own is inner.state or any(own.get(param) is entry for param, entry in inner.state.items()):
+                return inner
+    return value
+
+
 def wrappers_state(optimizer: Any) -> list[dict[int, Any]]:
     """Each wrapper's entries, by the numbers of their parameters."""
     params = _access.params(optimizer)

@@ -63,6 +63,11 @@ class StateSlice(torch.Tensor):
             return func(*args, **kwargs) if own is None else _run(own, name, func, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if "origin" in vars(self) and self.origin.param.partition.ranks > 1 and _is_first(self, "saved"):
+            logger.warning(
+                f"{_describe(self)}, and only that is being saved. For the whole state, use zerorng.save(), or the "
+                f"zerorng optimizer's own state_dict() and not a wrapper's. {_IF_MEANT}"
+            )
         return plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
