@@ -30,6 +30,7 @@ def check(setup, operations):
 
 def judge(oracle):
     """Play on real ranks what the oracle has played."""
+    oracle.operations = oracle.operations[: oracle.length]
     try:
         replies = _pools[oracle.setup.size].run(play_on_rank, oracle.setup, oracle.operations, limit_s=TIMEOUT_S + 40)
         return _judge(oracle, replies)

@@ -18,7 +18,8 @@ class Oracle(Player):
     def __init__(self, setup):
         super().__init__(setup, Model(self.layers_of(setup), 0, is_oracle=True))
         self.sight = Sight(setup.size)
-        self.sources = {name: set() for name in self.weights}  # "plain", or the numbers of loops
+        self.sources = {name: set() for name in self.weights}  # "plain", "assigned", or the numbers of loops
+        self.length = None  # of the part of the program whose outcome is known
         self.operations, self.results, self.tolerances = [], [], []
         self.tolerance = ROUNDING
         self.spare_is_sure = True  # No clear of a spare layer's gradient has met passes that were still under way.
@@ -40,18 +41,22 @@ class Oracle(Player):
         return set().union(*(self.sources[name] for name in self.with_gradient(which)))
 
     def taken_over(self, name):
-        """A gradient that comes with its parameter counts as a plain pass's, unless it is all zeros."""
+        """A gradient that comes with its parameter counts as assigned, unless it is all zeros."""
         gradient = self.weights[name].grad
-        self.sources[name] = {"plain"} if gradient is not None and gradient.any() else set()
+        self.sources[name] = {"assigned"} if gradient is not None and gradient.any() else set()
 
     def is_mixed(self, which):
-        return len(self.sources_of(which)) > 1
+        return len({"plain" if source == "assigned" else source for source in self.sources_of(which)}) > 1
 
     def owner(self, name):
         return next(which for which in range(len(self.groups)) if name in self.names(which))
 
     def _require_unmixed(self, which):
         if self.is_mixed(which):
+            # Tensors that are assigned beside a loop's gradient are taken if they are equal on all ranks.
+            is_apart = all(len(self.sources[name]) < 2 for name in self.with_gradient(which))
+            if is_apart and len(self.sources_of(which)) == 2 and "assigned" in self.sources_of(which):
+                self.length = self.length or self.sight.now
             raise RuntimeError(MIXED)
 
     def _rounds(self, names):
@@ -171,7 +176,7 @@ class Oracle(Player):
         names = self.with_gradient(self.owner(name))
         self.sight.edit(names, clears={name}, surely_acts=name in names)
         self.sight.assign({name})
-        self.sources[name] = {"plain"}
+        self.sources[name] = {"assigned"}
         self._rounds([name])
         super().assign(name, seed, in_place)
 

@@ -54,6 +54,7 @@ class GradShards:
         self._origins = np.zeros(0, dtype=np.int64)
         self._last_origin: int = Origin.PLAIN  # of any reduction
         self._is_mean = np.zeros(0, dtype=bool)
+        self._borrowers: set[int] = set()  # Means with no origin, which have taken the others' for a step.
         self._divisors: dict[int, float] = {Origin.NONE: 1.0, Origin.PLAIN: float(replicas)}  # A loop's, at its end.
         self.extend(())
 
@@ -83,6 +84,10 @@ class GradShards:
     def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
         """Where a reduction is to add these parameters' gradients. `received` must follow."""
         self._allocate(covers)
+        for index in sorted(self._borrowers):
+            to_the_end(self._convert, index, True, {})
+            self._origins[index] = Origin.NONE
+            self._borrowers.discard(index)
         self._restore_sums(Origin.PLAIN)
         self._changed()
         # The norm can ride along only if every block that has a gradient is written.
@@ -115,6 +120,7 @@ class GradShards:
         """Make all shards sums with one divisor, which is also that of the model's other parts."""
         if self._is_mean.any():
             others = self._origins[self._origins != Origin.NONE]
+            self._borrowers.update(where(self._is_mean & (self._origins == Origin.NONE)))
             origin = int(others[0]) if len(others) else self._last_origin
             self._restore_sums(origin if origin in self._divisors else Origin.PLAIN)
 
@@ -161,6 +167,7 @@ class GradShards:
         self._changed()
         if edit.op in (edits.CLEAR, edits.ZERO):
             self._origins[chosen], self._is_mean[chosen] = Origin.NONE, False
+            self._borrowers = {index for index in self._borrowers if not chosen[index]}
         if edit.op == edits.CLEAR:
             self.present &= ~chosen
             return
@@ -239,7 +246,7 @@ class GradShards:
             return (
                 "The gradient mixes that of a microbatches() loop with gradients from outside it, which have another "
                 "divisor. Call optimizer.zero_grad() before each loop, and put every backward() inside the loop. "
-                "If you assign p.grad after a loop, assign it for every parameter."
+                "If you assign p.grad after a loop, assign it for every parameter, or the same on every rank."
             )
         if not origins <= self._divisors.keys():
             return (
