@@ -37,7 +37,7 @@ sweep-operators: .venv/has-dev
 
 sweep-trainer: .venv/has-dev
 	$(PIP) --no-deps --upgrade --target .venv/optims apollo-torch galore-torch grokadamw lomo-optim tensorly torch-optimi torchao
-	PYTHONPATH=.venv/optims ZERORNG_OPTIMS=all $(BIN)/python -m pytest -s tests/integrations/test_optims.py
+	PYTHONPATH=.venv/optims ZERORNG_OPTIMS=all $(BIN)/python -m pytest -s tests/integrations/test_optims.py tests/integrations/test_finetuning.py
 
 sweep-scripts: .venv/has-dev
 	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential

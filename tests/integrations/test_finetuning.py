@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tests.integrations import support, test_optims
-from tests.integrations.test_transformers import mending_stock_resumes
+from tests.integrations.test_transformers import go_on_after_train, mending_stock_resumes
 
 if not all(map(importlib.util.find_spec, ("trl", "peft", "bitsandbytes", "schedulefree"))):
     pytest.skip("it needs packages of the dev extra", allow_module_level=True)
@@ -133,13 +133,16 @@ ADAMW = {"optim": "adamw_torch", "learning_rate": 0.01}
 COMPARED = {
     "SFT": {},
     "SFT with LoRA": ADAMW | {"adapter": lora},
-    "SFT with DoRA and a trained embedding": {"adapter": lambda: lora(use_dora=True, modules_to_save=["embed_tokens"])},
     "SFT with QLoRA": ADAMW | {"adapter": lora, "in_4_bits": True, "optim": "paged_adamw_8bit"},
     "SFT with AdaLoRA": ADAMW | {"adapter": adalora},
     "DPO": {"method": "DPO"},
-    "DPO whose reference follows": {"method": "DPO", "sync_ref_model": True, "ref_model_sync_steps": 2},
     "DPO with LoRA": ADAMW | {"method": "DPO", "adapter": lora},
 }
+if test_optims.NAMES:  # `make sweep-trainer`
+    COMPARED |= {
+        "DoRA and a trained embedding": {"adapter": lambda: lora(use_dora=True, modules_to_save=["embed_tokens"])},
+        "DPO whose reference follows": {"method": "DPO", "sync_ref_model": True, "ref_model_sync_steps": 2},
+    }
 
 
 @scenarios.on_two_ranks
@@ -214,3 +217,14 @@ def optims(folder):
 @pytest.mark.parametrize("name", OPTIMS)
 def test_an_optim_of_another_package_trains_and_resumes_as_under_ddp(results, name):
     assert test_optims.assert_alike(*(runs[name] for runs in results["optims"])) is None
+
+
+@scenarios.on_two_ranks
+def afterwards(folder):
+    way = {"optim": "schedule_free_adamw"}
+    return [go_on_after_train(folder / f"after-{stock}", stock, **way) for stock in (False, True)]
+
+
+def test_an_optimizer_that_swaps_the_weights_evaluates_and_trains_again_after_train(results):
+    for runs in results["afterwards"]:
+        torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-6)
