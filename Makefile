@@ -47,7 +47,7 @@ sweep-signals: .venv/has-dev
 
 # In a folder of their own and without their requirements, since timm's would replace torch.
 sweep-optimizers: .venv/has-dev
-	$(PIP) --no-deps --upgrade --target .venv/optimizers timm muon-optimizer torchao bitsandbytes
+	$(PIP) --no-deps --upgrade --target .venv/optimizers timm opt_einsum muon-optimizer torchao bitsandbytes
 	PYTHONPATH=.venv/optimizers $(BIN)/python -m tests.foreign.sweep $(OPTIMIZERS)
 
 lint: .venv/has-dev

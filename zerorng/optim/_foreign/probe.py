@@ -136,6 +136,8 @@ class _Plain:
                 if act not in (Act.YES, Act.NO) and not all(each.isfinite().all() for each in self.moments[-1].weights):
                     raise FloatingPointError("weights that are not finite")
                 done += 1
+                if self.draws and done == 1 and len(self.script) == len(SCRIPT):
+                    self.script[:] = Act.STEP, Act.RESUME, Act.STEP  # Only its saving is left to find out about.
         except Communicates as sign:
             raise Unfit("it communicates with other processes by itself") from sign
         except Exception as error:
