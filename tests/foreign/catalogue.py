@@ -28,6 +28,11 @@ def muon_groups(model):
     return [first | {"use_muon": True}, second | {"use_muon": False}]
 
 
+def low_rank_groups(model):
+    low_rank = {"rank": 4, "update_proj_gap": 3, "scale": 0.5, "projection_type": "std"}
+    return [{"params": matrices(model)} | low_rank, {"params": [p for p in model.parameters() if p.dim() != 2]}]
+
+
 def matrices(model):
     return [param for param in model.parameters() if param.dim() == 2]
 
@@ -67,6 +72,7 @@ def pytorch_optimizer():
         elif not kind.__module__.startswith("torch."):
             pick = muon_groups if "use_muon" in inspect.getsource(kind) else groups
             pick = matrices if kind.__name__ in ("SpectralSphere", "DeMo", "LoRARite") else pick
+            pick = low_rank_groups if kind.__name__ in ("APOLLO", "Fira", "GaLore") else pick
             found[kind.__name__] = _builder(kind, pick, **arguments)
     for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"):
         found[name] = _builder(getattr(package, name), _builder(torch.optim.AdamW))
