@@ -186,11 +186,14 @@ class Oracle(Player):
 
     def add_group(self, which, name):
         self.sight.meet(self.with_gradient())
+        # A loop's gradient that the model's option has averaged is the same on all ranks, and so stays a mean.
+        is_mean = self.setup.knows_model and self.sources[name] == self.sources_of(which) != {"plain"}
         super().add_group(which, name)
         self.saved.pop(which, None)
         if self.weights[name].grad is not None:  # Each rank still has its own part of this gradient.
             self.sight.unseen(name)
-            self.taken_over(name)
+            if not is_mean:
+                self.taken_over(name)
             self._rounds([name])
 
     def load(self, which):
