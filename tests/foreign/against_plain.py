@@ -94,7 +94,7 @@ def first_half(build, folder):
     try:
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always")
-            optimizer = zerorng.shard(build(model), timeout=60)
+            optimizer = zerorng.shard(build(model), model=model, timeout=60)
     except ValueError as error:
         return REFUSED, "", str(error)
     told = [str(each.message) for each in heard if "resumable" in str(each.message)]
@@ -113,7 +113,7 @@ def second_half(build, folder):
         optimizer = build(model := network())
         start = weights(model, optimizer)
         if source != "gathered":
-            zerorng.shard(optimizer, timeout=60)
+            zerorng.shard(optimizer, model=model, timeout=60)
         if source == "checkpoint":
             zerorng.load(folder / "sharded", model=model, optimizer=optimizer)
         else:

@@ -17,7 +17,7 @@ from tests.foreign.against_plain import BROKEN, FAILS, MATCHES, REFUSED, WRONG
 from tests.foreign.catalogue import PACKAGES
 from tests.ranks import run_ranks
 
-_BATCH = 70
+_BATCH = 40
 
 
 def _on_a_rank(half, names, folder):

@@ -165,7 +165,8 @@ def _class_updater(origin: Origin, groups: list[Group], partition: str | None, c
         inform(
             f'{name} runs with partition="{found.partition}"' + (f", because {found.reason}." if found.reason else ".")
         )
-    if partition is None and found.failure is not None:
+    # A copy of an optimizer that came with state has none, which may be all that the trial has shown.
+    if partition is None and found.failure is not None and not origin.optimizer.state:
         warn(
             f"{name} could not be tried, because {found.reason}. Every rank keeps its whole state, and its step may "
             'fail too: it gets averaged gradients with no graph. If it works, pass partition="none".'

@@ -177,13 +177,14 @@ class _Plain:
 
 
 def _first_that_runs(makers: Sequence[Maker], sample: Sample) -> _Plain:
-    last = Unfit("it refers to the model's own parameters or to another optimizer, so it can't be tried on a sample")
+    reasons = []
     for make in makers:
         try:
             return _Plain(make, sample)
         except Unfit as unfit:
-            last = unfit
-    raise last
+            reasons.append(unfit)
+    no_maker = "it refers to the model's own parameters or to another optimizer, so it can't be tried on a sample"
+    raise reasons[0] if reasons else Unfit(no_maker)
 
 
 def _runs_with_closure(makers: Sequence[Maker], sample: Sample) -> bool:

@@ -121,7 +121,7 @@ class Trial:
 
     def step_with_closure(self) -> bool:
         """Whether the class calls a closure as most do: once, and before it has moved the weights."""
-        loans = {param: Loan(param.data) for param in self.params}
+        loans = {param: Loan(param.data, torch.ones_like(param)) for param in self.params}  # from an earlier backward
         start, calls, scale = self.moment().weights, [], _SCALES[self._steps % len(_SCALES)]
         self._steps += 1
 
