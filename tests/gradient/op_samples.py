@@ -80,7 +80,7 @@ def outcome(function, arguments):
         try:
             got = play(function, ours)
         except Exception as error:
-            return f"raises {str(error)[:100]}"
+            return f"raises {str(error)[:200]}"
         options = {"equal_nan": True, "check_stride": False}
         try:
             for one, other in zip(tree_leaves(got), tree_leaves(expected), strict=True):

@@ -106,10 +106,10 @@ def test_a_refused_optimizer_stays_usable(kind, arguments, options, message):
     assert type(optimizer) is kind and torch.equal(model.weight, plain.weight)
 
 
-def test_a_stock_optimizer_on_sharded_parameters_names_the_cure():
+def test_a_stock_optimizer_on_sharded_parameters_steps_on_their_gradient():
     model = torch.nn.Linear(3, 3)
-    sharded = zerorng.optim.SGD(model.parameters())
+    sharded, expected = zerorng.optim.SGD(model.parameters()), model.weight.detach() - 0.5
     model(torch.ones(3)).sum().backward()
-    with pytest.raises(RuntimeError, match=r"shard that one too.*close\(\)"):
-        torch.optim.SGD(model.parameters()).step()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    assert torch.equal(model.weight, expected)
     sharded.close()

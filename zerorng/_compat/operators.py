@@ -30,7 +30,9 @@ def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     named, declared = named_arguments(operator, args, kwargs), operator._schema.arguments
-    return [named.get(each.name) for each in declared if each.alias_info is not None and each.alias_info.is_write]
+    names = [each.name for each in declared if each.alias_info is not None and each.alias_info.is_write]
+    undeclared = ["running_mean", "running_var"] if named.get("training") else []  # Batch norm's schema hides them.
+    return [named.get(name) for name in names + undeclared]
 
 
 def is_view(operator: Any) -> bool:
