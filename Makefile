@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard kernels/*)
 
 .PHONY: demo quick test sweep $(addprefix sweep-,$(TRANSPORTS)) sweep-interruptions sweep-scripts sweep-signals sweep-optimizers lint bench clean
-.PHONY: sweep-operators sweep-trainer
+.PHONY: sweep-operators sweep-programs sweep-trainer
 .PHONY: gpu-check gpu-bench oldest sanitize recipes
 
 demo: .venv/has-examples
@@ -34,6 +34,9 @@ sweep-interruptions: .venv/has-dev
 
 sweep-operators: .venv/has-dev
 	ZERORNG_OPERATOR_STRIDE=1 $(BIN)/python -m pytest -s tests/gradient/test_operators.py
+
+sweep-programs: .venv/has-dev
+	ZERORNG_PROGRAMS=1000 $(BIN)/python -m pytest --timeout 0 tests/gradient/test_programs.py
 
 sweep-trainer: .venv/has-dev
 	$(PIP) --no-deps --upgrade --target .venv/optims apollo-torch galore-torch grokadamw lomo-optim tensorly torch-optimi torchao

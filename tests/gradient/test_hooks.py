@@ -16,6 +16,7 @@ HOOKS = [
     lambda p: p.grad.clamp_(-0.002, 0.002),
     lambda p: p.grad.add_(p.detach(), alpha=0.1 * rank()),
     lambda p: setattr(p, "grad", p.grad * (1 + rank())),
+    lambda p: setattr(p.grad, "data", p.grad.data.clamp(-0.002, 0.002)),
 ]
 
 

@@ -66,6 +66,7 @@ class GradAccess:
         self._serial_numbers = itertools.count()
         self._last_read = 0
         self._assigned, self._assigned_bytes = set[int](), 0  # Where a loop has left whole tensors in slots.
+        self._counted_after = 0  # reductions
         self._operand_bytes = 0  # in the log, on all ranks together
 
     @property
@@ -92,8 +93,9 @@ class GradAccess:
     def local_values(self, source: Source) -> torch.Tensor | None:
         """A source's values if they are not, or no longer, the live gradient: in a hook, or after a clear."""
         grads, index = self.grads, source.param.index
-        if not source.is_cleared and source.formula is None:
-            if accumulating_into() is source.param.tensor and (stashed := self._stashed_now(index)) is not None:
+        if not source.is_cleared:
+            is_in_its_hook = source.formula is None and accumulating_into() is source.param.tensor
+            if is_in_its_hook and (stashed := self._stashed_now(index)) is not None:
                 return self._show(index, stashed)
             if not grads.slots.is_installed(index) and not in_backward() and not self._engine.is_scanning:
                 self._engine.scan(lambda _: False, is_for_a_read=True)
@@ -201,27 +203,30 @@ class GradAccess:
             self._require_no_reduction(index)
             answer = engine.read_as_it_is(grads, Read(grads.optimizer_id, index, summary=summary))
         else:
-            free = self._assigned_to_adopt(index)
-            is_scanned = bool(free) or not grads.slots.is_installed(index)
-            request = Read(grads.optimizer_id, index, summary=summary, is_scanned=is_scanned)
-            answer = engine.read(grads, request, adopts=lambda tensor: id(tensor) in free)
+            if free := self._assigned_to_adopt(index):
+                engine.adopt_together(grads, free)
+            request = Read(grads.optimizer_id, index, summary=summary, is_scanned=not grads.slots.is_installed(index))
+            answer = engine.read(grads, request, adopts=False)
         if answer is None and summary != Summary(NOTHING).to_text():
             raise RuntimeError(_CLEARED.format(grads.params[index].name))
         return answer
 
-    def _assigned_to_adopt(self, reading: int) -> set[int]:
-        """The ids of the tensors that a loop has assigned to the parameters behind it, once they take up a chunk."""
+    def _assigned_to_adopt(self, reading: int) -> list[int]:
+        """The parameters behind a loop to which it has assigned tensors, once those take up a chunk."""
         grads, last, self._last_read = self.grads, self._last_read, reading
         if reading == last:
-            return set()
+            return []
         if not grads.slots.is_installed(last) and grads.params[last].tensor.grad is not None:
             self._note_assigned(last)
         if self._assigned_bytes <= grads.comms.chunk_bytes:
-            return set()
+            return []
         indices, self._assigned, self._assigned_bytes = self._assigned, set(), 0
-        return {id(grads.params[index].tensor.grad) for index in indices if grads.slots.is_only_in_its_slot(index)}
+        unchanged = (index for index in sorted(indices) if not grads.params[index].change())  # by `model.to()`
+        return list(filter(grads.slots.is_only_in_its_slot, unchanged))
 
     def _note_assigned(self, index: int) -> None:
+        if self._counted_after != self._engine.reductions:  # One rank's reads may have put its count out of step.
+            self._assigned, self._assigned_bytes, self._counted_after = set(), 0, self._engine.reductions
         if index not in self._assigned:
             self._assigned.add(index)
             self._assigned_bytes += local_tensor(self.grads.params[index].tensor).nbytes

@@ -14,6 +14,7 @@ from zerorng._compat import ctrl_c
 from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
 from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.interrupts import to_the_end
+from zerorng._compat.tensors import local_tensor
 from zerorng._engine.affinity import Affinity
 from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
@@ -23,7 +24,7 @@ from zerorng._grads.queries import Norms, gather_cleared, gather_values, read_no
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._grads.shards import GradShards, merge_powers
 from zerorng._grads.slots import Changes
-from zerorng._grads.summaries import Summary
+from zerorng._grads.summaries import NOTHING, Summary
 from zerorng._messages import warn
 from zerorng._protocol.coordinator import Coordinator, Rider
 from zerorng._protocol.decide import GradientConflict
@@ -75,6 +76,7 @@ class Engine:
         self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
         self._pending_since = Progress()  # Where in the program the pending gradients were made.
         self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
+        self._was_read_by_all = False  # Every rank asked for the last read.
         self._watch = OrderWatch()
         self.may_have_joined = False  # Inside zerorng.join().
         self.is_scanning = False
@@ -183,7 +185,7 @@ class Engine:
         found = [(grads, changes) for grads in self.grads if (changes := grads.slots.scan())]
         for grads, changes in found:
             self.fetch_deferred(grads, changes.cleared)
-            self._fetch_assigned(grads, changes)
+        self._fetch_assigned(found)
         has_moved = self.has_moved
         if found or has_moved or (self._reduction is not None and self._reduction.is_finishing):
             self.finish_failed_pass()
@@ -206,13 +208,27 @@ class Engine:
                 for source in sources:
                     source.fetch(mean)
 
-    def _fetch_assigned(self, grads: ShardedGrads, changes: Changes) -> None:
-        """Put values in the place of placeholders that the program has assigned, before any gradient is cleared."""
+    def _fetch_assigned(self, found: list[tuple[ShardedGrads, Changes]]) -> None:
+        """Put values in the place of placeholders that the program has assigned, before any gradient is cleared.
+
+        One that has left its own slot shares those values, since an edit of it may be under way.
+        """
+        assigned = [
+            (grads, changes, index, gradient)
+            for grads, changes in found
+            for index, gradient in changes.assigned.items()
+            if isinstance(gradient, Placeholder)
+        ]
+        if not assigned:
+            return
+        leaving = {id(grads.params[index]) for grads, changes in found for index in changes.cleared}
         before, self.is_scanning = self.is_scanning, True
         try:
-            for index, gradient in changes.assigned.items():
-                if isinstance(gradient, Placeholder):
-                    changes.replace(index, grads.params[index].tensor, gradient.values_to_keep())
+            for grads, changes, index, gradient in assigned:
+                source = gradient.source
+                if id(source.param) in leaving and source.local_values() is None:
+                    source.fetch(source.owner.gather(source.param.index))
+                changes.replace(index, grads.params[index].tensor, gradient.values_to_keep())
         finally:
             self.is_scanning = before
 
@@ -287,8 +303,10 @@ class Engine:
             reductions, installed = self.reductions, grads.slots.installed_count() if request.to_edit else 0
             decision, shared = self._await_grant(request, at=self._pending_since, lone=lone, rider=powers)
         except Withdrawn:
+            self._was_read_by_all = False
             shards, answer = cast(LoneRead, lone).answer()
         else:
+            self._was_read_by_all = decision.is_unanimous
             if request.to_edit and grads.slots.installed_count() > installed:
                 warn(_UNSEEN, speaker=True)
             if grads.optimizer_id not in shared:
@@ -301,6 +319,20 @@ class Engine:
         if request.index is not None and request.summary is None:
             grads.note_read()
         return answer
+
+    def adopt_together(self, grads: ShardedGrads, indices: list[int]) -> None:
+        """Take in the tensors assigned to these parameters, if every rank offers just the same.
+
+        A rank that did so in a read of its own would go on to show and edit a gradient that has only its share.
+        """
+        tensors = [cast(torch.Tensor, grads.params[index].tensor.grad) for index in indices]
+        offer = digest((indices, self.channel.size > 1 and checksum(list(map(local_tensor, tensors)), grads.comms)))
+        self.read(
+            grads, Read(grads.optimizer_id, indices[0], summary=Summary(NOTHING).to_text(), offer=offer), adopts=False
+        )
+        if self._was_read_by_all:
+            ids = set(map(id, tensors))
+            self.flush(adopts=lambda tensor: id(tensor) in ids, is_for_a_read=True)
 
     def shadow(self) -> Iterator[Request]:
         """Serve the other ranks until all have joined, and yield each of their requests. The caller takes the steps."""

@@ -241,7 +241,8 @@ class ShardedGrads:
         unsent = {index: self.pending[index].tensor for index in self.pending.keys() & cleared} if self.pending else {}
         if self.pending.drop(cleared) and progress.in_loop and progress.is_beside(pending_since):
             fault = _MIDWAY
-        losing = to_flags(mask & ~edits.touched(self.log, edits.CLEAR), size) & self.shards.present
+        mask &= ~edits.touched(self.log, edits.CLEAR)
+        losing = to_flags(mask, size) & self.shards.present
         if losing.any():
             fault = self.log_edit(Edit(edits.CLEAR, "", mask), progress) or fault
         self._lost.difference_update(cleared if self._lost else ())
@@ -267,7 +268,11 @@ class ShardedGrads:
     def apply(self, agreed: list[Edit]) -> None:
         """Make the edits that all ranks have agreed on. A joined rank takes them in place of its own."""
         if agreed:
-            to_the_end(self._apply, [(edit, {}) for edit in reversed(agreed)], edits.after(agreed, self.log) or [])
+            later, everything = edits.after(agreed, self.log) or [], (1 << len(self.params)) - 1
+            # A rank that is behind may have seen the first few of the clears. The last will make it clear all.
+            if 0 < (left := edits.touched(later, edits.CLEAR)) < everything == edits.touched(self.log, edits.CLEAR):
+                edits.append(later, Edit(edits.CLEAR, "", everything & ~left))
+            to_the_end(self._apply, [(edit, {}) for edit in reversed(agreed)], later)
 
     def _apply(self, stack: list[tuple[Edit, dict[Any, Any]]], later: list[Edit]) -> None:
         while stack:

@@ -191,6 +191,8 @@ class GradShards:
                 tensor.zero_()
             else:
                 bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=tensor.dtype).item()
+                if not self._origins[index] and (bound > 0 if edit.op == edits.AT_LEAST else bound < 0):
+                    self._is_mean[index] = True  # Zeros go with any divisor, but the bound does not.
                 tensor.clamp_min_(bound) if edit.op == edits.AT_LEAST else tensor.clamp_max_(bound)
 
     def edited(self, log: list[Edit], operands: OperandsOf, mask: int) -> "GradShards":

@@ -68,7 +68,8 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
     else:
         leader = max(active, key=lambda party: _advancement(party.proposal, live))
         _require_same_call(active, parties)
-    _require_edits(leader, active, live)
+    agreed = {key: _edits_to_make(leader.proposal, active, key) for key in live}
+    _require_edits(leader, agreed, active)
 
     request, progress, logs, *_ = leader.proposal
     chosen = Proposal(request, progress, {key: logs[key] for key in live})
@@ -85,7 +86,7 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
         masks = [getattr(party.proposal.request, "signals", 0) for party in parties]
         request = Step(request.facts, functools.reduce(operator.or_, masks) if is_unanimous else 0)
     joined = sum(party.size for party in parties if isinstance(party.proposal.request, Joined))
-    return Decision(request, progress, chosen.logs, _is_granted(own, chosen), is_unanimous, joined)
+    return Decision(request, progress, agreed, _is_granted(own, chosen), is_unanimous, joined)
 
 
 def _may_lack_clears(reader: Proposal, active: list[_Party], live: list[str]) -> bool:
@@ -103,6 +104,20 @@ def _may_lack_clears(reader: Proposal, active: list[_Party], live: list[str]) ->
         if not is_ahead and any(theirs[key] & ~own[key] for key in live):
             return True
     return False
+
+
+def _edits_to_make(leader: Proposal, active: list[_Party], key: str) -> list[edits.Edit]:
+    """The leader's log. A read leaves out clears of other gradients if a rank must read before it can log them."""
+    request, log, unseen = leader.request, leader.logs[key], 0
+    if not isinstance(request, Read) or request.to_edit or len(active) == 1:
+        return log
+    for proposal, _, _ in active:
+        if isinstance(proposal.request, Read) and proposal.request.index is not None:
+            unseen |= ~edits.touched(proposal.logs[key], edits.CLEAR)
+    if request.index is not None and request.optimizer_id == key:
+        unseen &= ~(1 << request.index)
+    log = [edit._replace(mask=edit.mask & ~unseen) if edit.op == edits.CLEAR else edit for edit in log]
+    return [edit for edit in log if edit.mask]
 
 
 def are_one_proposal(distinct: list[list[Any]]) -> bool:
@@ -127,13 +142,18 @@ def _is_granted(own: Proposal, chosen: Proposal) -> bool:
     return not isinstance(own.request, Read) or own.request == chosen.request
 
 
-def _advancement(proposal: Proposal, live: list[str]) -> tuple[int, Progress, int]:
+def _advancement(proposal: Proposal, live: list[str]) -> tuple[list[int], Progress, int]:
     """How far a rank's program has come: edits and progress only grow as it runs.
 
-    At the same point a read waits for others' backward passes, and one that leads to an edit for their other reads.
+    Clears count last, since ranks notice them at different times. At the same point a read waits for others' backward
+    passes, and one that all ranks must make for their other reads.
     """
-    edited = sum(edit.mask.bit_count() for key in live for edit in proposal.logs[key])
-    return edited, proposal.progress, 1 + proposal.request.to_edit if isinstance(proposal.request, Read) else 0
+    edited = [0, 0]
+    for edit in (edit for key in live for edit in proposal.logs[key]):
+        edited[edit.op == edits.CLEAR] += edit.mask.bit_count()
+    if not isinstance(request := proposal.request, Read):
+        return edited, proposal.progress, 0
+    return edited, proposal.progress, 1 + (request.to_edit or request.offer is not None)
 
 
 def _require_same_call(active: list[_Party], everyone: list[_Party]) -> None:
@@ -145,9 +165,9 @@ def _require_same_call(active: list[_Party], everyone: list[_Party]) -> None:
     require_equal(facts, first.call, "Make it the same on every rank.")
 
 
-def _require_edits(leader: _Party, active: list[_Party], live: list[str]) -> None:
-    for party, key in itertools.product(active, live):
-        ours, theirs = leader.proposal.logs[key], party.proposal.logs[key]
+def _require_edits(leader: _Party, agreed: dict[str, list[edits.Edit]], active: list[_Party]) -> None:
+    for party, key in itertools.product(active, agreed):
+        ours, theirs = agreed[key], party.proposal.logs[key]
         if edits.after(ours, theirs) is None:
             same = edits.common_length(ours, theirs)
             raise GradientConflict(

@@ -46,6 +46,7 @@ class Read:
     to_edit: bool = False  # The rank is about to clip or unscale by the answer.
     summary: str | None = None  # One number to give in place of the values.
     generation: int | None = None  # It is for a gradient that has been cleared, after so many clears before.
+    offer: str | None = None  # A checksum of assigned tensors, which the rank will send if all ranks give the same.
     is_scanned: bool = field(default=True, compare=False)  # If not, the rank may have made clears that its log lacks.
     call = "a read of the gradient"
 

@@ -1,12 +1,14 @@
 """Choosing the cheapest way to run an operator on placeholders."""
 
+import copy
 from typing import Any
 
 import torch
 
 from zerorng._compat import operators
 from zerorng._compat.autograd import accumulating_into
-from zerorng._compat.tensors import is_dtensor
+from zerorng._compat.tensors import detached, is_dtensor, local_tensor
+from zerorng._grads import formulas
 from zerorng._grads.placeholder import sliced_reads, sliced_writes, whole
 from zerorng._grads.placeholder.source import Source
 from zerorng._grads.placeholder.views import View
@@ -56,16 +58,36 @@ def replace(view: View, values: torch.Tensor) -> None:
     """`view.data = values`."""
     if isinstance(values, View) and values.source is view.source and values.is_plain and view.is_plain:
         return
-    if view.base is view and sliced_writes.is_live(view):
-        if values.shape != view.shape:
-            raise RuntimeError(_RESHAPED.format(view.source.param.name, tuple(view.shape), tuple(values.shape)))
-        sliced_writes.assign(view, values)
+    if view.stands_for_base and view.source is view.base.source:
+        replace(view.base, values)
+        view.become(view.base)
+    elif view.base is view and view.is_plain and values.shape == view.shape and view.source.formula is None:
+        _rebind(view, whole.values_of(values, is_kept=True) if isinstance(values, View) else values)
+    elif view.base is view and sliced_writes.is_live(view):
+        raise RuntimeError(_RESHAPED.format(view.source.param.name, tuple(view.shape), tuple(values.shape)))
     elif isinstance(values, View):
         view.become(values)
     else:
         source: Source = view.source.derive(None, values.shape, values.dtype)
         source.overwrite(values.detach().contiguous())
         view.become(type(view)(source))
+
+
+def _rebind(view: View, values: torch.Tensor) -> None:
+    """Give a gradient other memory. Its earlier views keep the values that they have."""
+    like = view.source.param.tensor if view.source.param.change() else view  # as in the middle of `model.to()`
+    values = detached(values).to(like.device, like.dtype).contiguous()
+    own, earlier = view.source.local_values(), view.source
+    view.source = copy.copy(earlier)
+    if own is not None:  # It may be in `p.grad`, or be what a hook is working on.
+        earlier.overwrite(own.data)
+        local_tensor(own).data = local_tensor(values)
+        torch.autograd.graph.increment_version(own)
+        return
+    earlier.formula = formulas.call(aten.clone.default, formulas.GRADIENT)
+    if not earlier.owner.defer(earlier):
+        whole.own_values(earlier)
+    earlier.owner.assign(earlier.param.index, values)
 
 
 _RESHAPED = (

@@ -33,6 +33,9 @@ def edit(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return True
     if packet is aten.copy_ and args[0].span == (0, args[0].source.shape.numel()):
         return assign(*args[:2])
+    if packet is aten.nan_to_num_ and args[0].dtype == torch.bfloat16:  # The largest FP32 number would show as inf.
+        limits, given = torch.finfo(torch.bfloat16), (*args[1:], None, None, None)
+        args = (args[0], *(b if a is None else a for a, b in zip(given, (0.0, limits.max, limits.min), strict=False)))
     is_elementwise = torch.Tag.pointwise in func.tags or packet in _UNTAGGED
     return is_elementwise and torch.Tag.nondeterministic_seeded not in func.tags and _map(func, args, kwargs)
 
@@ -121,8 +124,9 @@ def _map(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         value = whole.values_of(value) if isinstance(value, View) else value.detach()
         if type(value) is not torch.Tensor or value.layout is not torch.strided or not _fits(value, target):
             raise TypeError
-        operands[checksum := source.owner.checksum(value := value.to(target.device))] = value
-        return formulas.operand(checksum)
+        value = value.to(target.device)
+        operands[key := f"{source.owner.checksum(value)} for {'x'.join(map(str, target.shape))}"] = value
+        return formulas.operand(key)
 
     if span is None and not target.is_whole:
         return False

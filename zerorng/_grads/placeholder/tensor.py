@@ -60,6 +60,10 @@ class Placeholder(View):
     def data_ptr(self) -> int:
         return 0 if (values := whole.own_values(self.source)) is None else self.of(values).data_ptr()
 
+    def share_memory_(self) -> Placeholder:
+        """`model.share_memory()` calls this, but there is no memory to share."""
+        return self
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         if (values := whole.own_values(self.source)) is None:
             raise BufferError("p.grad has no memory to share. Pass p.grad.clone(), and copy_() any changes back.")

@@ -12,6 +12,7 @@ from zerorng._grads.maps import Span
 from zerorng._grads.placeholder.source import Source
 
 Step = Callable[[torch.Tensor], torch.Tensor]
+Path = tuple[Step, ...]
 
 
 class View(torch.Tensor):
@@ -21,17 +22,24 @@ class View(torch.Tensor):
     """
 
     __torch_function__ = no_torch_function
+    source: Source
+    _layout: torch.Tensor | None
+    _path: Path
+    _first: View | None
+    stands_for_base = False  # The program had made it `p.grad`, where its base has taken its place.
 
     @staticmethod
-    def __new__(cls: type, source: Source, layout: torch.Tensor | None = None, *_: Any) -> View:
+    def __new__(
+        cls: type, source: Source, layout: torch.Tensor | None = None, path: Path = (), base: View | None = None
+    ) -> View:
         with torch.inference_mode(False):
-            layout = torch.empty(source.shape, dtype=source.dtype, device="meta") if layout is None else layout
-            return cast(View, storageless_like(cls, layout, source.param.device))
+            like = torch.empty(source.shape, dtype=source.dtype, device="meta") if layout is None else layout
+            view = cast(View, storageless_like(cls, like, source.param.device))
+        view.source, view._layout, view._path, view._first = source, layout, path, base  # noqa: SLF001
+        return view
 
-    def __init__(
-        self, source: Source, layout: torch.Tensor | None = None, path: tuple[Step, ...] = (), base: View | None = None
-    ) -> None:
-        self.source, self._layout, self._path, self._first = source, layout, path, base
+    def __init__(self, *_: Any) -> None:
+        """Nothing is left to do. `torch.Tensor(view)` calls this again, on an alias."""
 
     @property
     def base(self) -> View:

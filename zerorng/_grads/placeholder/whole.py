@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from zerorng._compat.operators import tensors_in, with_tensors, written_arguments
-from zerorng._compat.tensors import local_tensor, shares_memory
+from zerorng._compat.tensors import detached, local_tensor, shares_memory
 from zerorng._grads.placeholder.source import Source
 from zerorng._grads.placeholder.views import View
 
@@ -40,7 +40,7 @@ def run(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         source = view.source
         source.note_use()
         if source not in values and (own := own_values(source)) is not None:
-            values[source] = own
+            values[source] = detached(own)  # An assigned tensor that has an alias stays in its slot.
         elif source not in values:
             means[source] = source.owner.gather(source.param.index, will_return=not view.is_whole)
             values[source] = _shown(source, means[source], copy=source in written)
