@@ -68,17 +68,24 @@ class ClosureStep:
         return torch.full_like(loss, mean) if isinstance(loss, torch.Tensor) else mean
 
     def _lend(self, *, must_be_finite: bool) -> None:
-        runtime, grads, comms = self._runtime, self._parts.grads, self._parts.comms
-        self._parts.engine.barrier(Barrier(_CALL), comms.data)
-        if problem := grads.shards.problem():
-            raise RuntimeError(problem)
-        with borrowed_gradients(grads, self._parts.engine):
-            verdict = HostScale(grads, runtime.hyperparameters(), runtime.config.options.max_grad_norm).resolve()
-            if verdict.culprit and must_be_finite:
-                raise _NotFinite
-            present = [grads.params[index] for index in where(grads.shards.present)]
-            wholes = {each.tensor: gather_values(grads.shards, comms, each).mul_(verdict.clip) for each in present}
-        self._loans.enter_context(self._updater.lent_whole(runtime.param_groups, runtime.state, wholes))
+        wholes, is_finite = whole_gradients(self._runtime, _CALL)
+        if must_be_finite and not is_finite:
+            raise _NotFinite
+        self._loans.enter_context(self._updater.lent_whole(self._runtime.param_groups, self._runtime.state, wholes))
+
+
+def whole_gradients(runtime: Runtime, call: str) -> tuple[dict[torch.Tensor, torch.Tensor], bool]:
+    """Copies of the averaged gradients, clipped, and whether they are finite. Collective."""
+    parts = runtime.parts()
+    grads, comms = parts.grads, parts.comms
+    parts.engine.barrier(Barrier(call), comms.data)
+    if problem := grads.shards.problem():
+        raise RuntimeError(problem)
+    with borrowed_gradients(grads, parts.engine):
+        verdict = HostScale(grads, runtime.hyperparameters(), runtime.config.options.max_grad_norm).resolve()
+        present = [grads.params[index] for index in where(grads.shards.present)]
+        wholes = {each.tensor: gather_values(grads.shards, comms, each).mul_(verdict.clip) for each in present}
+    return wholes, verdict.culprit is None
 
 
 def _mean(losses: list[float | None]) -> float | None:

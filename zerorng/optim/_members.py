@@ -6,6 +6,7 @@ from typing import Any
 
 from zerorng._grads.lifecycle import Status
 from zerorng.optim._foreign.instance import settings_of
+from zerorng.optim._own_steps import MethodCall
 from zerorng.optim._runtime import Runtime
 from zerorng.optim._updaters.foreign import ForeignUpdater
 
@@ -21,7 +22,10 @@ def get(runtime: Runtime | None, name: str, owner: object) -> Any:
     @functools.wraps(value)
     def method(*args: Any, **kwargs: Any) -> Any:
         runtime.lifecycle.require(Status.DETACHED)
-        result = updater.call(name, runtime.param_groups, runtime.state, *args, **kwargs)
+        if updater.has_whole_state:
+            result = MethodCall(runtime, updater, name).run(*args, **kwargs)
+        else:
+            result = updater.call(name, runtime.param_groups, runtime.state, *args, **kwargs)
         return owner if result is updater.optimizer else result
 
     return method

@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -320,7 +320,9 @@ def _scalars(trials: list[Trial]) -> frozenset[str]:
 
 def _require_quiet_methods(plain: _Plain) -> None:
     """A method that changes the weights, or answers from the state, needs all of the state."""
-    for name in own_methods(type(plain.trial.instance.optimizer)):
+    for name in own_methods(kind := type(plain.trial.instance.optimizer)):
+        if "grad" in names_in(kind, name):
+            raise Unfit(f"its method {name}() works on the state and the gradient")
         trial = Trial(plain.make, plain.sample, whole, Others.WITHOUT_GRADIENT)
         for _ in range(3):
             trial.step()
@@ -336,15 +338,21 @@ def own_methods(kind: type) -> list[str]:
     """The public methods that torch's optimizers lack, that need no argument, and that name the state."""
     names = []
     for name, function in inspect.getmembers(kind, inspect.isfunction):
-        if name[0] != "_" and not hasattr(Optimizer, name) and names_state(function):
+        if name[0] != "_" and not hasattr(Optimizer, name) and "state" in names_in(kind, name):
             with contextlib.suppress(TypeError):
                 inspect.signature(function).bind(None)
                 names.append(name)
     return names
 
 
-def names_state(function: Any) -> bool:
-    codes = [inspect.unwrap(function).__code__]
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-    return any("state" in code.co_names for code in codes)
+def names_in(kind: type, method: str) -> frozenset[str]:
+    """The attributes and globals that a method names, itself or through other methods that are not Optimizer's."""
+    bases, names, due = [base for base in kind.__mro__ if base not in Optimizer.__mro__], {method}, [method]
+    for name in due:
+        functions = [inspect.unwrap(vars(base)[name]) for base in bases if inspect.isfunction(vars(base).get(name))]
+        codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+        for code in codes:
+            codes += filter(inspect.iscode, code.co_consts)
+            due += set(code.co_names) - names
+            names.update(code.co_names)
+    return frozenset(names)

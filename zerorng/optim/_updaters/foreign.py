@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from zerorng.optim import _packing
 from zerorng.optim._foreign.choice import Choice
 from zerorng.optim._foreign.draws import drawing_as_first
 from zerorng.optim._foreign.instance import Instance, Loan, Others, attributes_of
-from zerorng.optim._foreign.probe import names_state
+from zerorng.optim._foreign.probe import names_in
 from zerorng.optim._foreign.sample import outline
 from zerorng.optim._foreign.trial import load_keeping_integers
 from zerorng.optim._options import ELEMENTS, NONE
@@ -45,7 +46,8 @@ class ForeignUpdater:
         self._confirmed: set[str] = set()  # The outlines of groups for which the partition is right.
         self._attributes: list[str] | None = None  # Those of the parameters, until the first step.
         self._operands: Operands | None = None
-        self._has_stepped = False  # with a closure, ahead of the usual step
+        self._has_stepped = False  # ahead of the usual step
+        self.early_calls: Counter[str] = Counter()  # of the class's own methods, before any step
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -162,6 +164,10 @@ class ForeignUpdater:
     def step_with(self, closure: Callable[[], Any]) -> None:
         """Take the class's step inside `lent_whole`. The next `commit` then has nothing left to do."""
         step_without_hooks(self.optimizer, closure)
+        self.note_step()
+
+    def note_step(self) -> None:
+        """The class has made the update of the step that follows."""
         self._has_stepped = True
 
     @contextlib.contextmanager
@@ -184,22 +190,31 @@ class ForeignUpdater:
         for tensor in cleared:
             tensor.grad = None
 
+    @property
+    def has_whole_state(self) -> bool:
+        return self.partition == NONE or (self._data.size == 1 and self.format.whole_tensors)
+
+    @contextlib.contextmanager
+    def lent_as_it_is(self, groups: list[Group], state: ShardedState) -> Iterator[None]:
+        """Lend the whole state and the masters, and leave the gradients as the program sees them."""
+        with contextlib.ExitStack() as stack:
+            masters = self._lend_masters(self._params, state, stack)
+            with self._lent(groups, state, masters, Others.AS_THEY_ARE):
+                yield
+
     def call(self, name: str, groups: list[Group], state: ShardedState, *args: Any, **kwargs: Any) -> Any:
-        """Call one of the class's own methods, on this rank alone."""
+        """Call one of the class's own methods on this rank alone, which has only a part of the state."""
         method, where = getattr(self.optimizer, name), f"{type(self.optimizer).__name__}.{name}()"
-        if self.partition == NONE or (self._data.size == 1 and self.format.whole_tensors):
-            with contextlib.ExitStack() as stack:
-                masters = self._lend_masters(self._params, state, stack)
-                with self._lent(groups, state, masters, Others.AS_THEY_ARE):
-                    return method(*args, **kwargs)
-        if not names_state(method):
+        cure = f'but under partition="{self.partition}" a rank has only its part of the state. Pass partition="none".'
+        if "state" not in (names := names_in(type(self.optimizer), name)):
             with self._lent(groups, state, {}, Others.AS_THEY_ARE):
                 return method(*args, **kwargs)
+        if "grad" in names and any(param.tensor.grad is not None for param in self._params):
+            raise RuntimeError(f"{where} works on the gradient and the state, {cure}")
         held = [param for param in self._params if param.holds_state]
         loans = {param.tensor: Loan(self._copy_of_part(param)) for param in held}
         with self._lent(groups, state, loans, Others.HIDDEN):
             result = method(*args, **kwargs)
-        cure = f'but under partition="{self.partition}" a rank has only its part of the state. Pass partition="none".'
         if not all(torch.equal(loans[param.tensor].data, self._copy_of_part(param)) for param in held):
             raise RuntimeError(f"{where} changes the weights, {cure}")
         if result is not None:
