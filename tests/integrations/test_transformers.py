@@ -326,7 +326,18 @@ def taken_back(folder):
         torch.testing.assert_close(support.weights_of(trainer.model), support.weights_of(plain))
         return {}
 
+    @support.with_warnings
+    def stock_optimizer(name, prepare=lambda optimizer, model: None):
+        model = getattr(finished(), name)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        prepare(optimizer, model=model)
+        for _ in range(2):
+            loss_of(model, dist.get_rank()).backward()
+            optimizer.step()
+        return {"weights": support.weights_of(model)}
+
     found = {"late": step_by_hand(lambda _: None), "early": step_by_hand(zerorng.shard)}
+    found["stock"] = [stock_optimizer(*way) for way in (["model_wrapped"], ["model"], ["model_wrapped", zerorng.shard])]
     first = finished()
     second = build(folder / "again", **SGD, max_steps=1, extras=lambda _: {"model": first.model})
     second.train()
@@ -352,6 +363,12 @@ def test_a_step_by_hand_after_train_is_averaged_and_says_if_that_came_late(resul
     found = results["taken_back"][0]
     assert sum("are averaged only now" in warning for warning in found["late"]["warnings"]) == 1
     assert not any("averaged" in warning for warning in found["early"]["warnings"])
+
+
+def test_a_stock_optimizer_on_model_wrapped_is_told_that_nothing_averages(results):
+    first, second = (found["stock"] for found in results["taken_back"])
+    assert [sum("no DDP wrapper" in warning for warning in each["warnings"]) for each in first] == [1, 0, 0]
+    support.assert_equal_weights(first[2], second[2])
 
 
 def test_two_trainers_take_turns_with_a_model_that_ranks_changed_in_between(results):

@@ -14,6 +14,7 @@ from zerorng._signals import StopOnSignal, check_signals
 from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import IN_BACKWARD
 from zerorng.integrations._options import check_options
+from zerorng.optim import _access
 
 with importing("transformers", "transformers", "accelerate"):
     import transformers
@@ -22,6 +23,12 @@ with importing("transformers", "transformers", "accelerate"):
     from zerorng.integrations.accelerate import Accelerator, _refuse_rivals
 
 __all__ = ["SaveOnSignal", "Seq2SeqTrainer", "Trainer"]
+
+_APART = (
+    "After train(), trainer.model_wrapped is the plain model and no DDP wrapper, so this optimizer steps on each "
+    "rank's own gradients and the replicas drift apart. Call zerorng.shard(optimizer, model=trainer.model) on every "
+    "rank first."
+)
 
 
 @overriding
@@ -74,6 +81,8 @@ class Trainer(transformers.Trainer):
         zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes`.
     """
 
+    _has_handed_back = False
+
     def __init__(self, *args: Any, zerorng_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._zerorng_options = check_options(zerorng_options)
         for name in ("max_grad_norm", "seed"):
@@ -85,6 +94,18 @@ class Trainer(transformers.Trainer):
                 f"One process drives {self.args.n_gpu} GPUs, so zerorng has no ranks to shard over. "
                 f"Start the script with torchrun --nproc-per-node {self.args.n_gpu}."
             )
+
+    @property
+    def model_wrapped(self) -> Any:
+        """The model itself. A script that takes it after `train()` may count on it to average, as DDP's would."""
+        model = vars(self)["model_wrapped"]
+        if self._has_handed_back and model is not None:
+            _access.tell_if_trained_apart(model, _APART)
+        return model
+
+    @model_wrapped.setter
+    def model_wrapped(self, model: Any) -> None:
+        vars(self)["model_wrapped"], self._has_handed_back = model, False
 
     def create_accelerator_and_postprocess(self) -> None:
         """Build the Trainer's accelerator, and make it zerorng's."""
@@ -112,7 +133,7 @@ class Trainer(transformers.Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As in Transformers. Afterwards the model is plain torch, until this trainer or its optimizer is used."""
-        result = None
+        result, self._has_handed_back = None, False
         try:
             result = super().train(*args, **kwargs)
             return result
@@ -124,6 +145,7 @@ class Trainer(transformers.Trainer):
                 self.model.zero_grad()
             # A train() that returns has added up all ranks' statistics, so none is still busy with the last step.
             self.accelerator._hand_models_back(frees_gradient=result is not None)
+            self._has_handed_back = self.args.world_size > 1
 
     def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
         """The Trainer skips `prepare` for a model that an earlier `evaluate` or `train` has compiled."""

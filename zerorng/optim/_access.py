@@ -11,6 +11,7 @@ from zerorng.optim import _build, _class_state, _pause, _resizing, _state_dict
 from zerorng.optim._class_state import for_file as for_file
 from zerorng.optim._class_state import for_plain as for_plain
 from zerorng.optim._param_groups import Group
+from zerorng.optim._plain_steps import tell_if_trained_apart as tell_if_trained_apart
 from zerorng.optim._runtime import Config, Runtime
 from zerorng.optim._state import StateShard as StateShard
 from zerorng.optim._state_dict import CLOCK as CLOCK

@@ -11,6 +11,7 @@ from zerorng._compat.compiler import outside_compiler
 from zerorng._grads.lifecycle import Status
 from zerorng._messages import warn
 from zerorng._protocol.requests import Step
+from zerorng.optim._model import Named
 from zerorng.optim._replica import is_averaged, unheld
 from zerorng.optim._runtime import Parts, dropped_models, runtimes
 
@@ -21,11 +22,19 @@ _DROPPED = (
     "train apart from here on, close() the old optimizer first."
 )
 _seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+# Models that the program may believe to be in DDP: what to tell it, and the optimizers that have been looked at.
+_unwrapped: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, weakref.WeakSet[torch.optim.Optimizer]]]
+_unwrapped = weakref.WeakKeyDictionary()
 
 
 @functools.cache  # once a process
 def follow_plain_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
+
+
+def tell_if_trained_apart(model: torch.nn.Module, message: str) -> None:
+    """Warn when a plain optimizer first steps this model on gradients that nothing has averaged."""
+    _unwrapped.setdefault(model, (message, weakref.WeakSet()))
 
 
 def averaging_for(optimizer: torch.optim.Optimizer) -> list[Parts]:
@@ -50,6 +59,16 @@ def _tell_of_dropped_model(optimizer: torch.optim.Optimizer) -> None:
             return
 
 
+def _tell_of_unwrapped_models(optimizer: torch.optim.Optimizer) -> None:
+    for model, (message, seen) in list(_unwrapped.items()):
+        if optimizer not in seen:
+            seen.add(optimizer)
+            stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            own: Named = {name: p for name, p in model.named_parameters() if id(p) in stepped and p.requires_grad}
+            if not all(map(is_averaged, unheld(own).values())):
+                warn(message)
+
+
 @outside_compiler
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """As in a sharded step, wait until every rank has finished its backward passes."""
@@ -58,6 +77,8 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if dropped_models and optimizer not in _seen:
         _seen.add(optimizer)
         _tell_of_dropped_model(optimizer)
+    if _unwrapped:
+        _tell_of_unwrapped_models(optimizer)
     for parts in _active():
         parts.watch.plain_step(optimizer)
     for parts in averaging_for(optimizer):
