@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import gc
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -222,3 +224,33 @@ def test_an_older_one_that_calls_the_closure_itself():
     both.ours.append(zerorng.optim.SGD(both.model[::2].parameters(), lr=0.1))
     both.plain = [TwoLooks(both.plain_model[:2].parameters()), torch.optim.SGD(both.plain_model[::2].parameters(), 0.1)]
     both.run(with_closures)
+
+
+@on_ranks(1, 2)
+def test_a_shared_trunk_that_is_resized_before_training():
+    for overlap in OVERLAPS[:2]:
+        both = Both(overlap)
+        for model in (both.model, both.plain_model):
+            model[0].weight.data, model[0].bias.data = batch(shape=(90, 7)) / 3, torch.zeros(90)
+            model[1].weight.data, model[2].weight.data = batch(shape=(13, 90)) / 9, batch(shape=(3, 90)) / 9
+        both.run(in_turn)
+        both.close()
+
+
+@on_ranks(1, 2)
+def test_a_shared_16_bit_weight_takes_both_optimizers_steps_and_says_what_is_lost():
+    """In units of bf16's spacing. A quarter from each optimizer would never move the weight in plain torch."""
+    unit, weight = 2**-7, nn.Parameter(torch.ones(300, dtype=torch.bfloat16))
+    optimizers = [zerorng.optim.SGD([weight], lr=unit) for _ in range(2)]
+
+    def move(sizes):
+        for optimizer, size in zip(optimizers, sizes, strict=True):
+            (-weight.float().sum() * size).backward()
+            optimizer.step(), optimizer.zero_grad()
+        return ((weight.float() - 1) / unit).unique().tolist()
+
+    with warnings.catch_warnings(record=True) as caught, mock.patch("zerorng._messages._given", set()):
+        warnings.simplefilter("always")
+        assert [move((2, 3)), move((-1, 4))] == [[5], [8]]
+        assert [move((0.25, 0.25)) for _ in range(3)] == [[8], [8], [9]]
+    assert sum("own FP32 masters" in str(each.message) for each in caught) == (rank() == 0)

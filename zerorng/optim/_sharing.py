@@ -16,7 +16,13 @@ from zerorng._engine.registry import live_engines
 from zerorng._grads.params import ParamTable, ShardedParam, as_real
 from zerorng._grads.queries import gather_values
 from zerorng._grads.sharded_grads import ShardedGrads
+from zerorng._messages import warn_once
 from zerorng._protocol.requests import Barrier, Read, Step
+
+_TWO_MASTERS = (
+    "Several optimizers step the same 16-bit weights. Each has its own FP32 masters, so one's small updates are "
+    "rounded away wherever another changes the weight. Keep the shared layers in FP32, or in one optimizer."
+)
 
 
 class Keeper(NamedTuple):
@@ -86,9 +92,12 @@ def _borrowing(grads: ShardedGrads, engine: Engine) -> Iterator[None]:
                 if math.isnan(keeper.grads.shards.divisor(keeper.param.index)):  # Its other gradients may be stale.
                     raise RuntimeError(keeper.grads.shards.problem())
                 grads.shards.put(param.index, _own_mean(grads.shards.params[param.index], keeper))
+        has_two_masters = any(param.needs_master and grads.shards.present[param.index] for param in params)
         yield
     finally:
         grads.drop_borrowed()
+    if has_two_masters:
+        warn_once(_TWO_MASTERS)
 
 
 def _own_mean(param: ShardedParam, keeper: Keeper) -> torch.Tensor:
