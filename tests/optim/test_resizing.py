@@ -74,3 +74,18 @@ def test_ranks_that_resize_differently_all_raise():
     widen(twins.model, width=300 + rank() * world())
     with pytest.raises(zerorng.RankMismatchError, match=r"\(300, 7\).*\(302, 7\)"):
         loss_of(twins.model, 0).backward()
+
+
+@on_ranks(2)
+def test_a_resize_is_told_if_the_backward_pass_reaches_an_optimizer_that_has_trained_first():
+    for shape in ((300, 7), (7, 131), (3, 7)):
+        head, body = torch.nn.Parameter(torch.ones(5)), torch.nn.Parameter(torch.ones(131, 7))
+        older = zerorng.optim.SGD([head], lr=0.1)
+        head.sum().backward()
+        older.step()
+        newer = zerorng.optim.SGD([body], lr=0.1)
+        body.data = torch.ones(shape)
+        with pytest.raises(RuntimeError, match=r"was torch.float32 \(131, 7\).*resize the model first"):
+            (body.sum() * head).sum().backward()
+        assert body.unique().tolist() == [1]
+        older.close(), newer.close()

@@ -49,7 +49,7 @@ class GradHooks:
         grads = self.grads
         gradient, installed = tensor.grad, grads.slots.installed[index]
         is_usual = installed is None and grads.is_syncing and index not in self._partial
-        is_usual = is_usual and index not in grads.slots.overwritten
+        is_usual = is_usual and index not in grads.slots.overwritten and not self._looks
         if is_usual and type(gradient) is torch.Tensor and self._engine.take_at_once(grads, index, gradient):
             return
         stashed = self.access.take_stashed(index)

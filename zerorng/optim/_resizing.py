@@ -16,12 +16,16 @@ _CALL, _CURE = "following a resized parameter", "Resize it in the same way on ev
 
 
 def follow_at_first_gradient(runtime: Runtime) -> None:
-    """Have the optimizer's first gradient look for resized weights, unless a reduction has opened before it."""
+    """Have the optimizer's first gradient look for resized weights. If a reduction has opened before it, they raise."""
     reference, engine = weakref.ref(runtime), runtime.parts().engine
     reductions = engine.reductions
 
     def look() -> GradHooks | None:
-        if (own := reference()) is None or engine.reductions != reductions:
+        if (own := reference()) is None:
+            return None
+        if engine.reductions != reductions:
+            if resized := next(filter(_is_resized, own.state.params), None):
+                raise RuntimeError(resized.change())
             return None
         active = [each for each in list(runtimes) if each.lifecycle.status is Status.ACTIVE]
         for each in sorted(active, key=lambda each: each.parts().grads.optimizer_id):
