@@ -1,11 +1,14 @@
 """A checkpoint of format 2 opens for ever. If this fails, mend the reader, never the folder."""
 
+import sys
+
+import pytest
 import torch
 
 import zerorng
-from tests.checkpoint import format_2
+from tests.checkpoint import format_2, format_2_fields
 from tests.checkpoint.support import load_noting
-from tests.ranks import run_ranks
+from tests.ranks import on_ranks, run_ranks
 from tests.twins import rank
 
 
@@ -37,3 +40,31 @@ def test_it_opens_on_its_own_three_ranks_and_their_generators_continue():
 def test_it_opens_on_one():
     assert zerorng.latest_checkpoint(format_2.FOLDER) == format_2.FOLDER
     _open()
+
+
+@on_ranks(1, 3)
+def test_the_optional_fields_open():
+    run = format_2_fields.build()
+    load_noting(format_2_fields.FOLDER, **run)
+    (boxed, wrapped), wrapper, gradient = run["model"].values(), run["wrapper"], torch.arange(6.0).view(2, 3)
+    moment, generator = (run["boxed"].state[boxed][key] for key in ("moment", "generator"))
+    assert moment.phase is format_2_fields.Phase.LATE and moment.values.stride() == (1, 2)
+    assert generator.initial_seed() == 5
+    assert torch.equal(wrapper.state[wrapped]["slow"], torch.arange(300.0))
+    assert torch.equal(wrapper.optimizer.state[wrapped]["mean"], -torch.arange(300.0))
+    format_2_fields.train(run)
+    assert run["boxed"].state["calls"] == 3 and torch.equal(boxed, -(1 + 2 + 3) * gradient)
+    assert wrapped.unique().tolist() == [-(1 + 1.5 + 1.75)]
+
+
+@pytest.mark.parametrize("kind", ["object", "enum", "tensor"])
+@pytest.mark.parametrize(
+    "name", ["pathlib:Path", "os:getcwd", "this:Unimported", "torch:Tensor", f"{format_2_fields.__name__}:Path"]
+)
+def test_a_packed_value_can_name_only_the_optimizers_own_classes(kind, name):
+    optimizer = format_2_fields.build()["boxed"]
+    saved = optimizer.state_dict()
+    saved["state"] = {0: {"moment": {"zerorng_packed": kind, "class": name}}}
+    with pytest.raises(ValueError, match="no class of this optimizer's"):
+        optimizer.load_state_dict(saved)
+    assert "this" not in sys.modules

@@ -76,7 +76,7 @@ def unpack(value: Any, packages: frozenset[str] | None, device: torch.device) ->
         if item[TAG] == "generator":
             return torch.Generator("cpu" if item["on_host"] else device).set_state(item["state"].cpu())
         if item[TAG] == "tensor":
-            kind = _find(item["class"], lambda kind: issubclass(kind, torch.Tensor))
+            kind = _find(item["class"], _is_flattenable)
             parts = _map(item["parts"], inside)
             return kind.__tensor_unflatten__(parts, item["context"], item["shape"], item["stride"])
         kind = _find(item["class"], lambda kind: kind.__module__.partition(".")[0] in packages)
@@ -128,6 +128,10 @@ def _order_in_memory(tensor: torch.Tensor) -> list[int] | None:
         return None
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return order if tensor.permute(order).is_contiguous() else None
+
+
+def _is_flattenable(kind: type) -> bool:
+    return issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
 
 
 def _is_packed(value: Any) -> bool:
