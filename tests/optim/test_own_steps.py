@@ -83,6 +83,22 @@ def test_the_second_of_two_steps_is_clipped_counted_and_skipped():
 
 
 @on_ranks(2)
+def test_the_program_steps_and_saves_the_optimizer_inside():
+    twins = twins_of(TwoSteps, lr=0.5)
+    for is_direct in (True, True, False, True, False):
+        twins.backward()
+        if is_direct:
+            twins.both(lambda _, optimizer: (optimizer.inner.step(), optimizer.zero_grad()))
+        else:
+            twins.both(lambda _, optimizer: optimizer.first_step())
+            twins.backward()
+            twins.both(lambda _, optimizer: optimizer.second_step())
+        twins.check()
+        torch.testing.assert_close(*twins.both(lambda _, optimizer: optimizer.state_dict()["state"]))
+        torch.testing.assert_close(*twins.both(lambda _, optimizer: optimizer.inner.state_dict()["state"]))
+
+
+@on_ranks(2)
 def test_a_method_that_calls_step_gives_the_bits_of_step():
     for dtype in (torch.float32, torch.bfloat16):
         digests = []

@@ -47,6 +47,7 @@ class ForeignUpdater:
         self._attributes: list[str] | None = None  # Those of the parameters, until the first step.
         self._operands: Operands | None = None
         self._has_stepped = False  # ahead of the usual step
+        self._left: dict[torch.Tensor, Any] = {}  # The entries that stay in the class's `state` between calls.
         self.early_calls: Counter[str] = Counter()  # of the class's own methods, before any step
 
     @property
@@ -252,6 +253,9 @@ class ForeignUpdater:
     ) -> Iterator[None]:
         ours, keys = {param.tensor for param in self._params}, [set(group) for group in groups]
         held = [param for param in self._params if param.holds_state]
+        for param in held if self.partition == NONE else ():
+            if (entry := self.optimizer.state.get(param.tensor)) and entry is not self._left.get(param.tensor):
+                state.set_entry(param, entry)
         own = {param.tensor: state.entry_for_class(param) for param in held if state.entries.get(param.tensor)}
         own |= (shared := {key: value for key, value in state.entries.items() if key not in ours})
         try:
@@ -264,6 +268,9 @@ class ForeignUpdater:
             for key in shared.keys() - own.keys():
                 state.entries.pop(key)
             state.entries.update({key: value for key, value in own.items() if key not in ours})
+            if self.partition == NONE:  # The program may step or save an optimizer inside, which shares this dict.
+                self._left = {key: value for key, value in own.items() if key in ours and value}
+                self.optimizer.state.update(self._left)
 
     def _lend_masters(
         self, params: list[ShardedParam] | ParamTable, state: ShardedState, stack: contextlib.ExitStack
