@@ -62,6 +62,30 @@ class Direct(Momentum):
         self.zero_grad()
 
 
+class ByLoss(Momentum):
+    """A loss of 1 or more leaves its step as it is."""
+
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] = 0.5 * (1.0 if closure is None else min(1.0, closure().item()))
+        self._move()
+
+
+@on_ranks(2)
+def test_a_class_that_reads_the_loss_gets_the_mean_loss():
+    twins = twins_of(ByLoss, lr=0.5)
+
+    def closure(model, ranks):
+        model.zero_grad()
+        (loss := sum(loss_of(model, who) for who in ranks) / len(ranks)).backward()
+        return loss
+
+    for _ in range(2):
+        twins.optimizer.step(lambda: closure(twins.model, [rank()]))
+        twins.plain.step(lambda: closure(twins.plain_model, [0, 1]))
+        twins.check()
+    assert twins.optimizer.param_groups[0]["lr"] < 0.5
+
+
 @on_ranks(1, 2)
 def test_the_second_of_two_steps_is_clipped_counted_and_skipped():
     twins = twins_of(TwoSteps, {"max_grad_norm": 0.05}, lr=0.5)

@@ -10,6 +10,7 @@ import torch
 
 from zerorng._compat.op_watch import Handler, OpWatch
 from zerorng._compat.optimizers import step_without_hooks
+from zerorng._compat.tensors import without_subclass_functions
 from zerorng._ops import BLOCK_NUMEL
 from zerorng.optim import _packing
 from zerorng.optim._foreign.instance import Instance, Loan, Maker, Others, settings_of
@@ -120,16 +121,25 @@ class Trial:
                 step_without_hooks(self.instance.optimizer)
 
     def step_with_closure(self) -> bool:
-        """Whether the class calls a closure as most do: once, and before it has moved the weights."""
+        """Whether the class calls a closure as most do: once, before it has moved the weights, and not for the loss."""
         loans = {param: Loan(param.data, torch.ones_like(param)) for param in self.params}  # from an earlier backward
         start, calls, scale = self.moment().weights, [], _SCALES[self._steps % len(_SCALES)]
         self._steps += 1
+
+        class Loss(torch.Tensor):
+            """It notes any use, since one value of it may happen to change nothing."""
+
+            @classmethod
+            def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                calls.append(False)
+                with without_subclass_functions():
+                    return func(*args, **kwargs or {})
 
         def closure() -> torch.Tensor:
             calls.append(all(map(torch.equal, start, self.moment().weights)))
             for index, param in enumerate(self.params):
                 param.grad = self._gradient(index, scale)
-            return torch.ones((), device=self._sample.device)
+            return torch.ones((), device=self._sample.device).as_subclass(Loss)
 
         with self.instance.lent(self.groups, self.entries, loans, self._others):
             step_without_hooks(self.instance.optimizer, closure)
