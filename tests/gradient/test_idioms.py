@@ -356,3 +356,17 @@ def test_a_read_waits_for_a_pass_that_follows_a_clear_which_it_has_not_scanned()
         warnings.simplefilter("ignore")
         torch.testing.assert_close(*twins.both(lambda model, _: model[0].weight.grad.sum()))
         twins.step()
+
+
+@on_ranks(2)
+def test_another_tensor_takes_a_result_as_its_data():
+    twins = Twins()
+    twins.backward()
+    fishers = [torch.zeros(1), nn.Parameter(torch.zeros(1))]
+    with pytest.raises(RuntimeError, match=r"Assign p\.grad\.clone\(\)"):
+        fishers[0].data = twins.model[0].weight.grad.data
+    for fisher in fishers:
+        fisher.data = (twins.model[0].weight.grad.data ** 2)[1:]
+    expected = twins.plain_model[0].weight.grad[1:] ** 2
+    twins.step()
+    torch.testing.assert_close([fisher + 0 for fisher in fishers], [expected] * 2)

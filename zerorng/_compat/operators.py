@@ -52,6 +52,22 @@ def decompose(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 @functools.cache
+def before_sharing_memory(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
+    """Call `callback(tensor, other)` at each `tensor.data = other` in which either has a `__torch_dispatch__`.
+
+    torch does not pass that on to the subclass, and takes its storage even if it has none.
+    """
+
+    def kernel(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+        callback(tensor, other)
+        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, other)
+
+    operator, library = has_compatible_shallow_copy_type.default, torch.library.Library("aten", "IMPL")
+    library.impl(operator, kernel, "PythonTLSSnapshot")
+    return library
+
+
+@functools.cache
 def _has_only(operator: Any, key: Any) -> bool:
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     return bool(torch._C._dispatch_has_kernel(operator.name()) and has(key) and not has(torch._C.DispatchKey.CPU))

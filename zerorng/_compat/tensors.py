@@ -31,6 +31,12 @@ def take_layout(tensor: torch.Tensor, layout: torch.Tensor) -> None:
         torch._C.TensorBase.data.__set__(tensor, storageless_like(_Inert, layout, tensor.device))  # type: ignore[attr-defined]
 
 
+def take_storage(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give a `storageless` tensor the memory of a plain one, for code that goes round the dispatcher."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():
+        torch._C.TensorBase.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.

@@ -15,7 +15,7 @@ from zerorng._engine.loops import before_gradient
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, ParamTable
-from zerorng._grads.placeholder import Placeholder
+from zerorng._grads.placeholder import Placeholder, guard_sharing
 from zerorng._protocol.decide import GradientConflict
 
 
@@ -32,6 +32,7 @@ class GradHooks:
 
     def attach(self, new: ParamTable) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
+        guard_sharing()
         never_compile(_on_accumulated)
         never_compile(_after_other_hooks)
         handles = []

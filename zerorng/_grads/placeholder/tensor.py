@@ -9,7 +9,8 @@ import torch
 
 from zerorng._compat.autograd import in_backward
 from zerorng._compat.compiler import outside_compiler
-from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._compat.operators import before_sharing_memory
+from zerorng._compat.tensors import is_dtensor, local_tensor, take_storage
 from zerorng._grads.placeholder import dispatch, whole
 from zerorng._grads.placeholder.views import View
 
@@ -86,3 +87,18 @@ class Placeholder(View):
 
     def _local_layout(self) -> torch.Tensor:
         return torch.empty_like(local_tensor(whole.values_of(self)), device="meta")
+
+
+def guard_sharing() -> None:
+    """Keep `tensor.data = placeholder` from making a tensor that has no memory."""
+    before_sharing_memory(_lend_memory)
+
+
+def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    if isinstance(other, Placeholder) and not isinstance(tensor, Placeholder):
+        if (values := whole.own_values(other.source)) is None:
+            raise RuntimeError(
+                f"The gradient of {other.source.param.name} is spread over the ranks, and has no memory for another "
+                "tensor's .data to share. Assign p.grad.clone()."
+            )
+        take_storage(other, other.of(values))
