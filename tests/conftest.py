@@ -21,6 +21,7 @@ QUICK = [
     "optim/test_optimizers.py",
     "optim/test_schedules.py",
     "optim/test_state_dict.py::test_it_goes_to_plain_torch_and_back",
+    "gradient/test_idioms.py::test_everyday_idioms[2]",
     "protocol/test_decide.py",
     "protocol/test_engines.py::test_a_joined_rank_serves_every_request_and_takes_on_the_edits",
     "test_structure.py",

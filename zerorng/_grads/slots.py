@@ -212,6 +212,6 @@ class GradSlots:
         if installed is None or not isinstance(grad, Placeholder) or grad.source is not installed.source:
             return False
         if is_alias := grad.is_plain and grad.source.values is None:
-            grad.stands_for_base = True
+            grad.give_way_to_base()
             assign_grad(self._tensors[index], installed)
         return is_alias

@@ -1,6 +1,5 @@
 """Choosing the cheapest way to run an operator on placeholders."""
 
-import copy
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ import torch
 from zerorng._compat import operators
 from zerorng._compat.autograd import accumulating_into
 from zerorng._compat.tensors import detached, is_dtensor, local_tensor
-from zerorng._grads import formulas
 from zerorng._grads.placeholder import sliced_reads, sliced_writes, whole
 from zerorng._grads.placeholder.source import Source
 from zerorng._grads.placeholder.views import View
@@ -78,13 +76,13 @@ def _rebind(view: View, values: torch.Tensor) -> None:
     like = view.source.param.tensor if view.source.param.change() else view  # as in the middle of `model.to()`
     values = detached(values).to(like.device, like.dtype).contiguous()
     own, earlier = view.source.local_values(), view.source
-    view.source = copy.copy(earlier)
+    view.part_from_views()
     if own is not None:  # It may be in `p.grad`, or be what a hook is working on.
         earlier.overwrite(own.data)
         local_tensor(own).data = local_tensor(values)
         torch.autograd.graph.increment_version(own)
         return
-    earlier.formula = formulas.call(aten.clone.default, formulas.GRADIENT)
+    earlier.become_a_copy()
     if not earlier.owner.defer(earlier):
         whole.own_values(earlier)
     earlier.owner.assign(earlier.param.index, values)

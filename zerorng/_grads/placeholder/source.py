@@ -86,6 +86,10 @@ class Source:
     def overwrite(self, values: torch.Tensor | None) -> None:
         self.values = values
 
+    def become_a_copy(self) -> None:
+        """Be a deferred copy of the gradient, and no longer the gradient itself."""
+        self.formula = formulas.call(torch.ops.aten.clone.default, formulas.GRADIENT)
+
     def note_use(self) -> None:
         self.is_used = True
 

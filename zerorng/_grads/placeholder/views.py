@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -35,8 +36,11 @@ class View(torch.Tensor):
         with torch.inference_mode(False):
             like = torch.empty(source.shape, dtype=source.dtype, device="meta") if layout is None else layout
             view = cast(View, storageless_like(cls, like, source.param.device))
-        view.source, view._layout, view._path, view._first = source, layout, path, base  # noqa: SLF001
+        view._show(source, layout, path, base)  # noqa: SLF001
         return view
+
+    def _show(self, source: Source, layout: torch.Tensor | None, path: Path, base: View | None) -> None:
+        self.source, self._layout, self._path, self._first = source, layout, path, base
 
     def __init__(self, *_: Any) -> None:
         """Nothing is left to do. `torch.Tensor(view)` calls this again, on an alias."""
@@ -58,8 +62,14 @@ class View(torch.Tensor):
     def become(self, other: View) -> None:
         """Show what `other` shows, as a tensor does after `t_()` or `set_()`."""
         take_layout(self, other._own_layout())
-        self.source, self._layout, self._path = other.source, other._layout, other._path
-        self._first = None if other.base is self else other.base
+        self._show(other.source, other._layout, other._path, None if other.base is self else other.base)
+
+    def part_from_views(self) -> None:
+        """Take a copy of the source, which its views so far do not share."""
+        self.source = copy.copy(self.source)
+
+    def give_way_to_base(self) -> None:
+        self.stands_for_base = True
 
     def of(self, values: torch.Tensor) -> torch.Tensor:
         """This view of its source's values."""
