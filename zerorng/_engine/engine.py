@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,13 +14,13 @@ from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.interrupts import to_the_end
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.affinity import Affinity
+from zerorng._engine.answers import answer_to, has_a_mean, powers_rider
+from zerorng._engine.assigned import checksum_of_pending, take_if_possible
 from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
 from zerorng._grads.checksums import checksum, digest
 from zerorng._grads.placeholder import Placeholder
-from zerorng._grads.queries import Norms, gather_cleared, gather_values, read_norms, summarize
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._grads.shards import GradShards, merge_powers
 from zerorng._grads.slots import Changes
 from zerorng._grads.summaries import NOTHING, Summary
 from zerorng._messages import warn
@@ -295,7 +293,7 @@ class Engine:
         """As `read`, but with a flush first only if it is told what that `adopts`."""
         server = None if request.to_edit else find_server(grads.comms.data.endpoint)
         lone = None if server is None else LoneRead(grads, request, server)
-        reductions, powers = self.reductions, _powers_rider(grads, request)
+        reductions, powers = self.reductions, powers_rider(grads, request)
         answer: Any
         try:
             if adopts is not None:
@@ -313,7 +311,7 @@ class Engine:
                 raise RuntimeError(grads.lifecycle.reason)
             shards, answer = grads.shards, self._serve(decision, shared, powers.result)
         self._read_ran_ahead = not request.to_edit and self.reductions > reductions
-        is_sound = request.generation is not None or (not request.is_scanned and _has_a_mean(shards, request))
+        is_sound = request.generation is not None or (not request.is_scanned and has_a_mean(shards, request))
         if not is_sound and (problem := shards.problem()) and not grads.is_cleared_in_parts(shards):
             raise RuntimeError(problem)
         if request.index is not None and request.summary is None:
@@ -397,29 +395,14 @@ class Engine:
 
     def _send_pending(self, lone: LoneRead | None = None) -> None:
         while any(grads.pending or grads.loose.is_pending for grads in self.grads):
-            request = Reduce([], assigned=self._checksum_of_assigned())
+            request = Reduce([], assigned=checksum_of_pending(self.grads, self._pending_since, self.channel.size))
             decision, shared = self._await_grant(request, at=self._pending_since, lone=lone)
-            senders = [grads for grads in shared.values() if grads.pending]
-            if cast(Reduce, decision.request).assigned is not None:  # The program has edited the gradient itself.
-                if not decision.joined and not any(each.shards.present[list(each.pending)].any() for each in senders):
-                    for grads in senders:
-                        to_the_end(grads.take_as_means)
-                    continue
-                for grads in senders if decision.joined else ():
-                    grads.pending.scale(grads.params, self.channel.size / (self.channel.size - decision.joined))
+            is_shared = cast(Reduce, decision.request).assigned is not None
+            if is_shared and take_if_possible(list(shared.values()), self.channel.size, decision.joined):
+                continue
             self._reduction = self._start_reduction(decision, shared)
             self._reduction.finish(self.grads, expects_more=self._may_repeat)
             self._reduction = None
-
-    def _checksum_of_assigned(self) -> str | None:
-        senders = [grads for grads in self.grads if grads.pending or grads.loose.is_pending]
-        if self._pending_since.in_loop or any(g.loose.is_pending or not g.may_have_been_rewritten for g in senders):
-            return None
-        if self.channel.size == 1:
-            return ""
-        tensors = [[grads.pending[index].tensor for index in sorted(grads.pending)] for grads in senders]
-        rows = zip(senders, tensors, strict=True)
-        return digest([(each.optimizer_id, sorted(each.pending), checksum(own, each.comms)) for each, own in rows])
 
     def _start_reduction(self, decision: Decision, shared: _Shared) -> Reduction:
         self.reductions += 1
@@ -485,30 +468,6 @@ class Engine:
         if isinstance(request, Reduce):
             self._start_reduction(decision, shared).finish([])
         elif isinstance(request, Read) and (grads := shared.get(request.optimizer_id)) is not None:
-            if request.index is None:
-                self.norm_reads += 1
-                if powers is not None:
-                    return Norms(grads.shards, grads.comms, request.norm_order, powers)
-                return read_norms(grads.shards, grads.comms, request.norm_order, to_edit=request.to_edit)
-            if request.generation is not None:
-                own = grads.cleared.own_slice(request.index, request.generation)
-                return gather_cleared(grads.comms, grads.shards.params[request.index], own)
-            if grads.shards.present[request.index] and request.summary is not None:
-                return summarize(grads.shards, grads.comms, request.index, Summary.from_text(request.summary))
-            if grads.shards.present[request.index]:
-                return gather_values(grads.shards, grads.comms, grads.params[request.index])
+            self.norm_reads += request.index is None
+            return answer_to(request, grads, powers)
         return None
-
-
-def _has_a_mean(shards: GradShards, request: Read) -> bool:
-    return request.index is not None and not math.isnan(shards.divisor(request.index))
-
-
-def _powers_rider(grads: ShardedGrads, request: Read) -> Rider:
-    """The norms that a tool clips by, which all ranks are likely to ask for together. A device adds up its own."""
-
-    def make() -> Any:
-        is_wanted = request.to_edit and grads.comms.data.size > 1 and grads.comms.device.type == "cpu"
-        return grads.shards.powers(request.norm_order) if is_wanted and not grads.log else None
-
-    return Rider(make, partial(merge_powers, order=request.norm_order))
