@@ -68,7 +68,7 @@ class Engine:
         self._registered: _Shared = {}
         self._ids_given = 0
         self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
-        self.reductions = self.norm_reads = 0
+        self.reductions = self.norm_reads = self.passes = 0
         self._backward_ids: set[int] = set()
         self._may_repeat = False  # Some rank has run a pass within another, as reentrant checkpointing does.
         self._unexpected: set[str] = set()  # Optimizers that got a gradient from a pass that seemed not to reach them.
@@ -244,6 +244,18 @@ class Engine:
         self.finish_failed_pass()
         self._send_pending(lone)
 
+    def hold(self, is_held: bool) -> None:
+        """Keep the gradients of the backward passes to come on this rank, as no_sync() does, or stop doing so."""
+        for grads in self.grads:
+            grads.hold(is_held)
+
+    def send_held(self) -> None:
+        """Send what a run of micro-batches has left pending, unless the program's own no_sync() keeps all of it."""
+        with self._lock:
+            self.finish_failed_pass()
+            if any(grads.is_syncing and (grads.pending or grads.loose.is_pending) for grads in self.grads):
+                self.flush()
+
     def finish_failed_pass(self) -> None:
         """Send what a backward pass has made, if one has raised. The peers are waiting for it in theirs."""
         if self._reduction is not None:
@@ -382,6 +394,7 @@ class Engine:
     @outside_compiler
     def _backward_ended(self) -> None:
         with self._lock:
+            self.passes += bool(self._backward_ids)
             self._backward_ids.clear()
             self._finish_reduction()
             for grads in self.grads:

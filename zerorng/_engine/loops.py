@@ -1,6 +1,7 @@
 """The loops over micro-batches that are running, as the engines see them."""
 
 import threading
+from collections.abc import Iterator
 
 import torch
 
@@ -18,7 +19,7 @@ class Loop:
     """One thread's running loop. It moves its engines' progress on, and gives their gradients its divisor."""
 
     def __init__(self, engines: list[Engine]) -> None:
-        self._thread, self._lap = threading.current_thread(), 0
+        self._thread, self._lap, self._is_holding = threading.current_thread(), 0, False
         own = [engine for engine in engines if engine.channel.size > 1 or engine.affinity.thread is self._thread]
         if self._thread in _running or any(engine.coordinator.progress.in_loop for engine in own):
             raise RuntimeError("A microbatches() loop is running already. Finish it before you start another.")
@@ -42,6 +43,7 @@ class Loop:
         if engine not in self.engines:
             engine.coordinator.enter_loop()
             engine.coordinator.start_lap(self._lap)
+            engine.hold(self._is_holding)
             self.engines.append(engine)
 
     def start_lap(self, lap: int) -> None:
@@ -50,7 +52,28 @@ class Loop:
             engine.finish_failed_pass()
             engine.coordinator.start_lap(lap)
 
-    def await_end(self, call: str, count: int, riders: dict[Engine, Rider]) -> None:
+    def accumulate(self, run: range) -> Iterator[int]:
+        """Yield a lap's micro-batches, whose gradients are added up here and sent once.
+
+        They go during the last one's backward pass. But if an earlier one made several passes, no pass is known to be
+        the last, so they go at the end. That choice depends on the run alone, and not on the number of replicas.
+        """
+        most_passes = 0
+        for index in run:
+            self._hold(index != run[-1] or most_passes > 1)
+            before = {engine: engine.passes for engine in self.engines}
+            yield index
+            most_passes = max([most_passes, *(engine.passes - passes for engine, passes in before.items())])
+        self._hold(False)
+        for engine in self.engines:
+            engine.send_held()
+
+    def _hold(self, is_holding: bool) -> None:
+        self._is_holding = is_holding
+        for engine in self.engines:
+            engine.hold(is_holding)
+
+    def await_end(self, call: str, count: int, per_exchange: int, riders: dict[Engine, Rider]) -> None:
         """Serve the replicas that have laps left."""
         for engine in self._others:  # No hook tells of gradients that the program assigns.
             if not engine.coordinator.progress.in_loop and engine.has_assigned_gradients:
@@ -60,7 +83,11 @@ class Loop:
         for engine in self.engines:
             engine.coordinator.start_lap(count)  # Later than any rank's last.
             begun = engine.coordinator.progress.loop_id  # It differs if one rank has broken off a loop and retried.
-            facts = {"the number of micro-batches": count, "the number of loops begun": begun}
+            facts = {
+                "the number of micro-batches": count,
+                "per_exchange": per_exchange,
+                "the number of loops begun": begun,
+            }
             engine.barrier(Barrier(call, facts), rider=riders.get(engine))
 
     def divide_by(self, divisor: float) -> None:
@@ -72,6 +99,7 @@ class Loop:
     def leave(self) -> None:
         """End the loop, whether or not it has run to its end."""
         _running.pop(self._thread, None)
+        self._hold(False)
         for engine in self.engines:
             engine.coordinator.leave_loop()
 

@@ -21,6 +21,7 @@ from zerorng._engine.loops import Loop
 from zerorng._engine.registry import engine_for, live_engines
 from zerorng._grads.comms import Topology
 from zerorng._layout import Layout
+from zerorng._plan.runs import runs_of
 from zerorng._protocol.coordinator import Rider
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.registry import open_channel
@@ -32,12 +33,16 @@ _WEIGHT = ""  # No keyword can have this name.
 
 
 @outside_compiler
-def microbatches(count: int) -> Microbatches:
+def microbatches(count: int, *, per_exchange: int = 1) -> Microbatches:
     """This step's `count` micro-batches, over all replicas. Iterating gives the indices of this replica's.
 
     The gradient is the mean over all of them, with the same bits on any number of replicas.
+
+    Args:
+        per_exchange: A replica takes runs of this many consecutive micro-batches, adds each run up in FP32, and sends
+            it once. The bits then depend on it too. Above 1 it costs 4 bytes a parameter.
     """
-    return Microbatches(count)
+    return Microbatches(count, per_exchange=per_exchange)
 
 
 class Microbatches:
@@ -46,10 +51,13 @@ class Microbatches:
     Iterate over it once, to the end, on every rank.
     """
 
-    def __init__(self, count: int) -> None:
-        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 1:
+    def __init__(self, count: int, *, per_exchange: int = 1) -> None:
+        if not _is_count(count):
             raise ValueError(f"microbatches({count!r}) needs a whole number of micro-batches, at least 1.")
+        if not _is_count(per_exchange):
+            raise ValueError(f"per_exchange={per_exchange!r} must be a whole number of micro-batches, at least 1.")
         self.count: int = int(count)
+        self._per_exchange = min(int(per_exchange), self.count)
         self._records: dict[str, list[Any]] = {}
         self._sums: dict[str, float] | None = None
         self._means: dict[str, float] = {}
@@ -119,13 +127,14 @@ class Microbatches:
         try:
             loop.enter()
             self._is_running = True
-            for lap, index in enumerate(range(layout.dp_rank, self.count, layout.dp_size)):
+            for lap, run in enumerate(runs_of(self.count, self._per_exchange, layout.dp_rank, layout.dp_size)):
                 loop.start_lap(lap)
-                rng_hooks.microbatch_started(index, self.count)
-                yield index
+                for index in run if self._per_exchange == 1 else loop.accumulate(run):
+                    rng_hooks.microbatch_started(index, (self.count, self._per_exchange))
+                    yield index
             engine = engine_for(channel)
             totals = Rider(cache(partial(self._own_totals, engine.channel)), _totals_and_threads)
-            loop.await_end(_END, self.count, {engine: totals})
+            loop.await_end(_END, self.count, self._per_exchange, {engine: totals})
             merged, threads = totals.result or engine.channel.reduce(totals.make(), totals.merge, _END)
             loop.divide_by(self._add_up(merged, threads, engine.channel, layout))
             self._end(loop)
@@ -164,6 +173,10 @@ class Microbatches:
             return float(self.count * layout.sp_size)
         self._means = {name: total / self._weight if self._weight else math.nan for name, total in sums.items()}
         return self._weight or 1.0  # With no tokens at all, the summed losses are zero, and so is their gradient.
+
+
+def _is_count(value: Any) -> bool:
+    return not isinstance(value, bool) and isinstance(value, int | np.integer) and bool(value >= 1)
 
 
 def _replicas() -> tuple[Channel, Layout]:

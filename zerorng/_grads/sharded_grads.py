@@ -63,7 +63,8 @@ class ShardedGrads:
         self.slots = GradSlots(owner)
         self.loose = LooseGrads(comms)  # Those of the rest of its model, which the engine exchanges with these.
         self.order = ReduceOrder(comms.transport.chunk_bytes)
-        self.is_syncing = True  # False inside no_sync().
+        self.is_syncing = True  # False inside no_sync(), and while a loop holds the gradients of a run.
+        self._is_in_no_sync = self._is_held = False
         self.is_attached = True
         # For the state server's thread: the last version of the shards that is complete, and a stream that sees it.
         self.settled_version, self.settled_stream = 0, SideStream(comms.device)
@@ -161,11 +162,15 @@ class ShardedGrads:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        before, self.is_syncing = self.is_syncing, False
+        before = self._is_in_no_sync
         try:
+            self._is_in_no_sync, self.is_syncing = True, False
             yield
         finally:
-            self.is_syncing = before
+            self._is_in_no_sync, self.is_syncing = before, not (before or self._is_held)
+
+    def hold(self, is_held: bool) -> None:
+        self._is_held, self.is_syncing = is_held, not (is_held or self._is_in_no_sync)
 
     def add_pending(self, index: int, gradient: torch.Tensor, *, is_given_up: bool = False) -> None:
         """Keep a gradient until it can be sent. `is_given_up` says that autograd had made it `p.grad` itself."""

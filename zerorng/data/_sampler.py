@@ -11,6 +11,7 @@ from torch.utils.data import Sampler
 
 from zerorng import _layout
 from zerorng._layout import Layout
+from zerorng._plan.runs import runs_of
 from zerorng.comm._launch import warn_if_unjoined
 from zerorng.data._course import Course
 from zerorng.data._shuffle import shuffled
@@ -57,6 +58,7 @@ class MicrobatchSampler(Sampler[list[int]]):
     `seed` and `layout` default to the run's at the time that iteration starts, so a loaded seed counts.
 
     Args:
+        per_exchange: The loop's, which decides the replica that each micro-batch falls to.
         label: Gives this sampler its own order and sample seeds. Without it, samplers of equal length have one order.
         start_sample: Where `start_step` begins, counted over all epochs, if earlier steps had another size.
         check: Warn if `microbatches` is not the loop's count, or a resume doesn't go on where the run stopped.
@@ -68,6 +70,7 @@ class MicrobatchSampler(Sampler[list[int]]):
         microbatch_size: int,
         microbatches: int,
         *,
+        per_exchange: int = 1,
         start_step: int = FROM_THE_START,
         stop_step: int | None = None,
         shuffle: bool = True,
@@ -85,6 +88,7 @@ class MicrobatchSampler(Sampler[list[int]]):
             raise ValueError(f"len(dataset)={self._length} is too large. Pass fewer than 2**63 samples.")
         self._microbatch_size = check_count("microbatch_size", microbatch_size, 1)
         self._microbatches = check_count("microbatches", microbatches, 1)
+        self._per_exchange = min(check_count("per_exchange", per_exchange, 1), self._microbatches)
         self._start_step = check_count("start_step", start_step)
         self._stop_step = None if stop_step is None else check_count("stop_step", stop_step)
         self._shuffle, self._layout = shuffle, layout
@@ -128,7 +132,7 @@ class MicrobatchSampler(Sampler[list[int]]):
 
     def _watched(self, batches: Iterable[list[int]]) -> Iterator[list[int]]:
         is_placed = self._has_start_step or self._course.first_position > 0
-        watch = Watch(self._course, self._microbatches, self._start_step if is_placed else None)
+        watch = Watch(self._course, (self._microbatches, self._per_exchange), self._start_step if is_placed else None)
         for batch in batches:
             watch.batch_read()
             yield batch
@@ -141,11 +145,11 @@ class MicrobatchSampler(Sampler[list[int]]):
         seed = tracker.seeded_run().seed if self._seed is None else self._seed
         return as_seed(derive("sampler", seed, self._course.label)) if self._course.label else seed
 
-    def _own_microbatches(self) -> range:
+    def _own_microbatches(self) -> list[int]:
         if self._layout is None:
             warn_if_unjoined("zerorng.data")
         layout = self._layout or _layout.current()
-        return range(layout.dp_rank, self._microbatches, layout.dp_size)
+        return list(itertools.chain(*runs_of(self._microbatches, self._per_exchange, layout.dp_rank, layout.dp_size)))
 
     def _indices(self, seed: int, step: int, microbatch: int) -> list[int]:
         first = self._course.position(step) + microbatch * self._microbatch_size

@@ -21,8 +21,8 @@ class Watch:
     A pass counts as training once a step has come between two of its reads. Reads under `no_grad` don't count.
     """
 
-    def __init__(self, course: Course, microbatches: int, start_step: int | None) -> None:
-        self._course, self._microbatches, self._start_step = course, microbatches, start_step
+    def __init__(self, course: Course, shape: tuple[int, int], start_step: int | None) -> None:
+        self._course, self._shape, self._start_step = course, shape, start_step  # `shape` is as `Run.loop_shape`.
         self._earlier: list[Course] = []  # over the same data, before this pass or in the checkpoint
         self._run_and_loads: tuple[Run, int] | None = None
         self._first_step = 0
@@ -86,17 +86,19 @@ class Watch:
             )
 
     def _check_count(self, run: Run, loops_needed: int) -> None:
-        if self._unlike_loops is None or (count := run.loop_count) is None:
+        if self._unlike_loops is None or (shape := run.loop_shape) is None:
             return
-        if count == self._microbatches:
+        if shape == self._shape:
             if loops_needed > 1:  # A thread can't tell which of a step's loops it reads for.
                 self._unlike_loops = None
             return
         self._unlike_loops.add(run.clock)
         if len(self._unlike_loops) >= loops_needed:
             self._unlike_loops = None
+            name, place = ("microbatches", 0) if shape[0] != self._shape[0] else ("per_exchange", 1)
+            arguments = f"{shape[0]}, per_exchange={shape[1]}" if place else shape[0]
             warn(
-                f"A zerorng.data sampler with microbatches={self._microbatches} is read by a loop over "
-                f"zerorng.microbatches({count}), so a micro-batch's samples depend on the number of replicas, and "
-                f"start_step misses its place. Give the sampler microbatches={count}, or check=False if this is meant."
+                f"A zerorng.data sampler with {name}={self._shape[place]} is read by a loop over "
+                f"zerorng.microbatches({arguments}), so a micro-batch's samples depend on the number of replicas, and "
+                f"start_step misses its place. Give the sampler {name}={shape[place]}, or check=False if this is meant."
             )

@@ -177,7 +177,7 @@ def _give_loop_its_own_clock(run: Run) -> None:
         loop_started()
 
 
-def microbatch_started(index: int, count: int | None = None) -> None:
+def microbatch_started(index: int, shape: tuple[int, int] | None = None) -> None:
     """Re-key, so that the draws to come depend on the seed, the clock and `index` alone."""
     if (run := tracker.run) is None:
         return
@@ -187,7 +187,7 @@ def microbatch_started(index: int, count: int | None = None) -> None:
     given.before_rekeying()
     _give_loop_its_own_clock(run)
     tracker.note_positions()
-    run.note_loop_count(count)
+    run.note_loop_shape(shape)
     run.enter_microbatch()
     tracker.start_interval(index)
     given.after_rekeying()

@@ -50,7 +50,7 @@ class Run:
     first_stream: str = ""  # the stream that the last re-keying started
     history: dict[str, str] = field(default_factory=dict)  # `positions` at this step's re-keyings, chained
     steps: int = 0  # taken by this process, so not saved
-    loop_count: int | None = None  # the micro-batches of the last loop to start
+    loop_shape: tuple[int, int] | None = None  # the count and `per_exchange` of the last loop to start
     thread: int = field(default_factory=threading.get_ident)  # the one that trains, and so owns the generators
     data_courses: str = ""  # zerorng.data's record of its samplers, which is saved with the run
     data_loads: int = 0  # how often a checkpoint has replaced that record
@@ -93,8 +93,8 @@ class Run:
     def note_data_courses(self, courses: str, *, loaded: bool = False) -> None:
         self.data_courses, self.data_loads = courses, self.data_loads + loaded
 
-    def note_loop_count(self, count: int | None) -> None:
-        self.loop_count = count
+    def note_loop_shape(self, shape: tuple[int, int] | None) -> None:
+        self.loop_shape = shape
 
     def note_positions(self, positions: dict[str, str]) -> None:
         for name, position in positions.items():
