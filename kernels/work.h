@@ -91,9 +91,8 @@ struct SumTarget {
     }
 
     Sum check(const Piece& piece, Dtype dtype, Span own) const {
-        if (is_16_bit(dtype)) refuse("The buffer holds ", dtype, " where float32 or float64 is needed.");
-        return {shards.require(piece, dtype), own, piece.offset, fresh.at(piece.index) != 0,
-                square_row(piece, squares, row_of)};
+        return {shards.require(piece, is_16_bit(dtype) ? Dtype::float32 : dtype), own, piece.offset,
+                fresh.at(piece.index) != 0, square_row(piece, squares, row_of)};
     }
 };
 

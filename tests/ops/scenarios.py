@@ -173,8 +173,9 @@ def ordered_sum(case, device=CPU):
         squares.row_of = build.pick(None, build.row_of(3))
     pieces, length = build.pieces(unit=ops.BLOCK_NUMEL if squares else 1)
     row_starts = build.rng.choice([-1, 0, length, 2 * length], build.pick(0, 1, 2, 2, 3, 3, 16, 19))
-    own = build.pick(None, *[build.table(None, case.dtype, case.dtype, build.working)] * 3)
-    buffer, fresh = build.tensor(3 * length, build.working), build.rng.random(build.count) < 0.5
+    sent = build.pick(case.dtype, build.working)
+    own = build.pick(None, *[build.table(None, case.dtype, case.dtype, sent)] * 3)
+    buffer, fresh = build.tensor(3 * length, sent), build.rng.random(build.count) < 0.5
     ops.Sums(build.table(build.working), fresh, squares).add(pieces, buffer, row_starts, own)
     return [*build.memory, *([squares.words] if squares else [])]
 

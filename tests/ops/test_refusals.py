@@ -83,7 +83,7 @@ def test_other_wrong_calls():
         ("pieces must be", ops.pack, table, pieces[:, :4], buffer, ZERO),
         ("pieces must be", ops.pack, table, whole_pieces(4, 4, 4)[::2], buffer, ZERO),
         ("must be a numpy array, not a list", ops.pack, table, pieces, buffer, [0]),
-        ("float16 where float32 or float64", ordered_sum, table, pieces, buffer.half(), ZERO, fresh),
+        ("holds float32 where float64", ordered_sum, table, pieces, buffer.double(), ZERO, fresh),
         (r"shards\[0\] holds nothing", ordered_sum, table_of(None), pieces, buffer, ZERO, fresh),
         ("fresh has no entry 0", ordered_sum, table, pieces, buffer, ZERO, fresh[:0]),
         (r"outside own\[0\]", ordered_sum, table, pieces, buffer, int64s([-1]), fresh, table_of(buffer[:3])),

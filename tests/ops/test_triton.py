@@ -21,7 +21,8 @@ VARIANTS = [
     ("copy", {"TO": FLOAT32, "FROM": BFLOAT16}),
     ("copy", {"TO": FLOAT16, "FROM": EMPTY}),
     ("sum_squares", {"CODE": FLOAT32}),
-    ("ordered_sum", {"CODE": FLOAT32, "OWN": FLOAT16}),
+    ("ordered_sum", {"CODE": FLOAT32, "ROW": FLOAT32, "OWN": FLOAT16}),
+    ("ordered_sum", {"CODE": FLOAT32, "ROW": BFLOAT16, "OWN": EMPTY}),
     *[
         ("update", {"STEP": f"{rule.name}_step", "PARAM": param, "CODE": max(param, FLOAT32)})
         for rule in RULES

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import warnings
 
 import pytest
 import torch
@@ -189,17 +190,14 @@ def test_misuse_raises_on_every_rank_and_changes_nothing():
 @on_ranks(1, 3)
 def test_the_loader_follows_the_runs_and_tells_of_other_ones():
     zerorng.init(seed=3)
-    told = []
-    logging.getLogger("zerorng").addFilter(told.append)
     loader = zerorng.data.loader(list(range(100)), 2, 7, per_exchange=2)
     batches = iter(loader)
-    for step in range(2):
-        for index in zerorng.microbatches(7, per_exchange=2):
-            assert next(batches).tolist() == loader.batch_sampler.indices(step, index)
-    assert not told
-    for _ in zerorng.microbatches(7):
-        next(batches)
-    assert (
-        rank()
-        or "per_exchange=2 is read by a loop over zerorng.microbatches(7, per_exchange=1)" in told[0].getMessage()
-    )
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        for step in range(2):
+            for index in zerorng.microbatches(7, per_exchange=2):
+                assert next(batches).tolist() == loader.batch_sampler.indices(step, index)
+        assert not told
+        for _ in zerorng.microbatches(7):
+            next(batches)
+    assert rank() or "per_exchange=2 is read by a loop over zerorng.microbatches(7, per_exchange=1)" in str(told[0])

@@ -94,7 +94,7 @@ def sharded(
             ) * itemsize
     chunks = [chunk for chunk in plan_chunks(reversed(trainable), chunk_bytes) if ranks > 1]
     for chunk in chunks:
-        total.gradients_sent += (chunk.widths.sum() - chunk.widths) * sum_dtype(chunk.dtype).itemsize
+        total.gradients_sent += (chunk.widths.sum() - chunk.widths) * chunk.dtype.itemsize
         total.parameters_sent += chunk.widths * (ranks - 1) * chunk.dtype.itemsize
     return total, len(chunks)
 

@@ -94,8 +94,10 @@ def _notes(params: list[torch.Tensor], args: argparse.Namespace, chunks: int, ch
         on_one_host = f", or {text.size(shared)} in all on one host" if args.device == "cpu" else ""
         notes.append(f"Buffers take at most {text.size(private)} a rank{on_one_host}.")
         notes.append(f"Chunks: {chunks:,} in each backward and each step, of at most {text.size(chunk_bytes)}.")
+        if args.device == "cuda" and args.ranks > 6 and any(p.itemsize == 2 and p.requires_grad for p in params):
+            notes.append("Between hosts of three or more GPUs, NCCL's ring sends the gradients in FP32: twice this.")
         if args.microbatches > 1:
             notes.append(
-                "DDP is counted with no_sync(). zerorng's no_sync() also sends once, but holds whole gradients."
+                "DDP is counted with no_sync(). per_exchange= also sends once, but holds whole FP32 gradients."
             )
     return notes

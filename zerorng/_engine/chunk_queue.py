@@ -1,5 +1,6 @@
 """One optimizer's part of a reduction."""
 
+import itertools
 import weakref
 
 import torch
@@ -22,9 +23,10 @@ class ChunkQueue:
     until the gradients that wait for that take more than twice the largest so far.
     """
 
-    def __init__(self, grads: ShardedGrads, covers: Flags, with_squares: bool) -> None:
+    def __init__(self, grads: ShardedGrads, covers: Flags, narrow: set[int], with_squares: bool) -> None:
         self.grads, self._comms = grads, grads.comms
         self.covers, self.chunks = covers, grads.order.chunks_for(covers)
+        self.narrow = narrow  # No rank sends these parameters' gradients in more than 16 bits.
         self.awaited = set(where(covers))
         self.taken: dict[int, None] = {}  # in order
         # Python runs several times slower between autograd's nodes than in a loop, so gradients are looked at later.
@@ -52,9 +54,13 @@ class ChunkQueue:
         self.awaited.discard(index)
 
     def take_pending(self, index: int) -> None:
-        """Move an awaited gradient here. Whatever is raised, it is in one place only."""
+        """Move an awaited gradient here, unless it is too wide. Whatever is raised, it is in one place only."""
         pending = self.grads.pending
         gradient = pending[index].tensor
+        if index in self.narrow and gradient.dtype is not self.grads.params[index].dtype:
+            self.grads.widths.note_wide(index)
+            self.awaited.discard(index)
+            return
         if self._runs_ahead and pending[index].is_shared:  # The rest of backward may write to it.
             gradient.record_stream(torch.accelerator.current_stream(gradient.device))
             gradient = gradient.clone()
@@ -69,11 +75,13 @@ class ChunkQueue:
 
     def send(self, chunks: list[Chunk]) -> None:
         """Start these chunks, and free the gradients that end in them."""
-        if self._holds_signals:
-            undisturbed(self._start, chunks)
-        else:
-            self._start(chunks)
-        self._comms.traffic.scattered(chunks)
+        for narrow, alike in itertools.groupby(chunks, self._is_narrow) if self.narrow else [(False, iter(chunks))]:
+            run = list(alike)
+            if self._holds_signals:
+                undisturbed(self._start, run, narrow)
+            else:
+                self._start(run, narrow)
+            self._comms.traffic.scattered(run, narrow)
         ending = [index for chunk in chunks for index in chunk.ending]
         if self._has_stream:
             self._let_go(ending)
@@ -86,11 +94,14 @@ class ChunkQueue:
         else:
             self._drain()
 
-    def _start(self, chunks: list[Chunk]) -> None:
+    def _is_narrow(self, chunk: Chunk) -> bool:
+        return self.narrow.issuperset(chunk.indices) and self._comms.transport.gains_by_narrow(chunk)
+
+    def _start(self, chunks: list[Chunk], narrow: bool) -> None:
         with profiled("zerorng.reduce_scatter"), self._comms.stream:
             self._read()
             try:
-                self._comms.transport.reduce_scatter(chunks, self._sending, self._sums)
+                self._comms.transport.reduce_scatter(chunks, self._sending, self._sums, narrow)
             except BaseException:
                 self.grads.shards.sums_interrupted([index for chunk in chunks for index in chunk.indices])
                 raise

@@ -378,7 +378,7 @@ class Engine:
         if self._reduction is None and grads.is_syncing and grads.is_attached:
             if self._read_ran_ahead and not any(each.log for each in self.grads):
                 warn(_RAN_AHEAD, speaker=True)
-            request = Reduce(self._expected(grads if is_reached else None), self._may_repeat)
+            request = Reduce(self._expected(grads if is_reached else None), self._may_repeat, wide=self._wide())
             self._reduction = self._start_reduction(*self._await_grant(request))
 
     def _expected(self, first: ShardedGrads | None) -> list[str]:
@@ -390,6 +390,9 @@ class Engine:
             return grads.optimizer_id in self._unexpected or any(map(will_get_gradient, ends))
 
         return [each.optimizer_id for each in self.grads if each is first or (each.is_syncing and is_reached(each))]
+
+    def _wide(self) -> dict[str, str]:
+        return {each.optimizer_id: hex(mask) for each in self.grads if (mask := each.widths.wide_mask(each.pending))}
 
     @outside_compiler
     def _backward_ended(self) -> None:
@@ -408,7 +411,8 @@ class Engine:
 
     def _send_pending(self, lone: LoneRead | None = None) -> None:
         while any(grads.pending or grads.loose.is_pending for grads in self.grads):
-            request = Reduce([], assigned=checksum_of_pending(self.grads, self._pending_since, self.channel.size))
+            assigned = checksum_of_pending(self.grads, self._pending_since, self.channel.size)
+            request = Reduce([], assigned=assigned, wide=self._wide())
             decision, shared = self._await_grant(request, at=self._pending_since, lone=lone)
             is_shared = cast(Reduce, decision.request).assigned is not None
             if is_shared and take_if_possible(list(shared.values()), self.channel.size, decision.joined):
@@ -424,7 +428,7 @@ class Engine:
         for grads in shared.values():
             grads.note_reduction()
         with channel.abort_on_error(Reduce.call):
-            return Reduction(channel, shared, request.optimizer_ids, decision.progress, self._watch)
+            return Reduction(channel, shared, request, decision.progress, self._watch)
 
     def _await_grant(
         self,

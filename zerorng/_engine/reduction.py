@@ -18,7 +18,7 @@ from zerorng._messages import logger
 from zerorng._plan.chunks import Chunk
 from zerorng._plan.masks import Flags, to_flags, to_mask, where
 from zerorng._protocol import edits
-from zerorng._protocol.requests import Progress
+from zerorng._protocol.requests import Progress, Reduce
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import ROOT
 
@@ -78,9 +78,10 @@ class OrderWatch:
 class Reduction:
     """The reduce-scatter of one backward pass, for all the optimizers of an engine, in two waves.
 
-    First the `scheduled` optimizers' chunks go out during backward, in the agreed order, each as soon as its gradients
+    First the `request`'s optimizers' chunks go out during backward, in the agreed order, each as soon as its gradients
     are there. A rank that lacks a gradient sends -0.0, which changes no sum. Then the ranks compare reports, and send
-    what the order did not expect: a newly unfrozen parameter's gradient, or a second one for a shared parameter.
+    what the order did not expect: a newly unfrozen parameter's gradient, a second one for a shared parameter, or
+    a wide one for a narrow chunk.
 
     A rank that has sent a gradient for every parameter that can have one is *full*: it knows the union of the reports,
     and does not wait for them. There is then no second wave. What a peer has for one stays pending, as after no_sync().
@@ -90,11 +91,11 @@ class Reduction:
     """
 
     def __init__(
-        self, channel: Channel, grads: dict[str, ShardedGrads], scheduled: list[str], at: Progress, watch: OrderWatch
+        self, channel: Channel, grads: dict[str, ShardedGrads], request: Reduce, at: Progress, watch: OrderWatch
     ) -> None:
         self._channel, self._grads, self._progress, self._watch = channel, grads, at, watch
         self._arrivals: list[tuple[str, int]] = []
-        self._queues = {key: ChunkQueue(grads[key], grads[key].order.covers, with_squares=True) for key in scheduled}
+        self._queues = {key: _first_wave(grads[key], request) for key in request.optimizer_ids}
         self._chunks = list(heapq.merge(*([(q, chunk) for chunk in q.chunks] for q in self._queues.values()), key=_due))
         self._next_chunk = 0
         self._next_queue: ChunkQueue | None = None
@@ -116,6 +117,8 @@ class Reduction:
         """As making a gradient pending and then `arrive`, if it is awaited."""
         queue = self._queues.get(grads.optimizer_id)
         if queue is None or index not in queue.awaited or index in grads.pending:
+            return False
+        if index in queue.narrow and gradient.dtype is not grads.params[index].dtype:
             return False
         grads.slots.install(index)
         self._arrivals.append((grads.optimizer_id, index))
@@ -139,7 +142,7 @@ class Reduction:
             reports = self._compare_reports(senders, expects_more)
             used = {key: self._received(key, report.sent) for key, report in reports.items()}
             late = {key: to_flags(report.pending, len(used[key])) for key, report in reports.items() if report.pending}
-            queues = {key: ChunkQueue(self._grads[key], late[key], with_squares=False) for key in late}
+            queues = {key: ChunkQueue(self._grads[key], late[key], set(), with_squares=False) for key in late}
             chunks = [(queue, chunk) for queue in queues.values() for chunk in queue.chunks]
             self._queues, self._chunks, self._next_chunk = queues, chunks, 0
             self._complete(senders)
@@ -259,6 +262,11 @@ class Reduction:
         seen = self._channel.reduce(own, partial(max, key=len), "the order of gradients")
         for key, order in orders.items():
             order.learn({index: turn / len(seen) for turn, (owner, index) in enumerate(seen) if owner == key})
+
+
+def _first_wave(grads: ShardedGrads, request: Reduce) -> ChunkQueue:
+    narrow = grads.widths.narrow(int(request.wide.get(grads.optimizer_id, "0"), 16))
+    return ChunkQueue(grads, grads.order.covers, narrow, with_squares=True)
 
 
 def _due(entry: tuple[ChunkQueue, Chunk]) -> float:

@@ -54,10 +54,11 @@ class Traffic:
         self._group_rank = group_rank
         self._gradient_bytes = self._parameter_bytes = self._chunks = self._largest_bytes = 0
 
-    def scattered(self, chunks: list[Chunk]) -> None:
+    def scattered(self, chunks: list[Chunk], narrow: bool) -> None:
         for chunk in chunks:
-            self._gradient_bytes += (chunk.numel - chunk.widths.item(self._group_rank)) * chunk.sum_dtype.itemsize
-            self._count(chunk, chunk.sum_dtype.itemsize)
+            itemsize = chunk.gradient_dtype(narrow).itemsize
+            self._gradient_bytes += (chunk.numel - chunk.widths.item(self._group_rank)) * itemsize
+            self._count(chunk, itemsize)
 
     def gathered(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:

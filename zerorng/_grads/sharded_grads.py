@@ -20,6 +20,7 @@ from zerorng._grads.pending import PendingGrads
 from zerorng._grads.placeholder import Owner, Source
 from zerorng._grads.shards import GradShards
 from zerorng._grads.slots import Changes, GradSlots
+from zerorng._grads.widths import GradWidths
 from zerorng._ops import fast_paths
 from zerorng._plan.masks import to_flags, to_mask, where
 from zerorng._plan.order import ReduceOrder
@@ -60,6 +61,7 @@ class ShardedGrads:
         self.gathered: tuple[int, torch.Tensor] | None = None  # The last gradient gathered, by index, if still right.
         self._was_read = self._has_stepped = False  # since the last reduction
         self.pending = PendingGrads(comms.tensor_group)
+        self.widths = GradWidths(comms.data.size)
         self.slots = GradSlots(owner)
         self.loose = LooseGrads(comms)  # Those of the rest of its model, which the engine exchanges with these.
         self.order = ReduceOrder(comms.transport.chunk_bytes)
@@ -79,6 +81,7 @@ class ShardedGrads:
         self._hooks += hooks
         self._by_id |= {id(param.tensor): param for param in new}
         self.slots.extend(new)
+        self.widths.extend(new)
         self.cleared.extend(len(new))
         # A step takes each tensor's slices to its owner, or to all ranks.
         if fast_paths.RELAY in self.comms.fast_paths or any(param.partition.everywhere for param in new):

@@ -138,7 +138,7 @@ class Sums:
         return self.shards.slots, self.fresh, squares and squares.words.numpy(), squares and squares.row_of
 
     def add(self, pieces: Int64s, buffer: torch.Tensor, row_starts: Int64s, own: TensorTable | None = None) -> None:
-        """Set each piece of `shards` to ((shard + row 0) + row 1) + ..., in the dtype of `buffer`.
+        """Set each piece of `shards` to ((shard + row 0) + row 1) + ..., in the dtype of `buffer` or else in float32.
 
         A row sits at `row_starts[r] + offset` in `buffer`; if its start is negative it is read from `own`, where an
         empty slot adds nothing. Segments are ignored.

@@ -161,13 +161,11 @@ def ordered_sum(
     squares: Squares | None,
 ) -> Sum:
     pieces, code = _nonempty(pieces), DTYPES.index(buffer.dtype)
-    if code < FLOAT32:
-        raise ValueError(f"The buffer holds {buffer.dtype} where float32 or float64 is needed.".replace("torch.", ""))
     if (row_starts >= 0).any():
         _buffer_starts(buffer, pieces, np.full(len(pieces), row_starts.max()))
     reads_own = np.full(len(pieces), own is not None and (row_starts < 0).any())
     return Sum(
-        _require("shards", shards, pieces, code),
+        _require("shards", shards, pieces, max(code, FLOAT32)),
         _find_as("own", own or shards, pieces, code, reads_own),
         buffer,
         row_starts,

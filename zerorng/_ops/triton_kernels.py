@@ -66,16 +66,16 @@ def sum_squares(jobs, count, CODE: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["count"])
-def ordered_sum(jobs, count, CODE: tl.constexpr, OWN: tl.constexpr, TILE: tl.constexpr):
+def ordered_sum(jobs, count, CODE: tl.constexpr, ROW: tl.constexpr, OWN: tl.constexpr, TILE: tl.constexpr):
     """A job is (shard, own, offset in bytes, fresh, row of squares or 0).
 
     The shared words are the number of rows, then each row's address, or 0 for `own`.
     """
     job, first, left, fast = find_tile(jobs, count, TILE)
     if fast:
-        sums = _ordered_sum(job, jobs + count * JOB_WORDS, first, left, CODE, OWN, TILE, True)
+        sums = _ordered_sum(job, jobs + count * JOB_WORDS, first, left, CODE, ROW, OWN, TILE, True)
     else:
-        sums = _ordered_sum(job, jobs + count * JOB_WORDS, first, left, CODE, OWN, TILE, False)
+        sums = _ordered_sum(job, jobs + count * JOB_WORDS, first, left, CODE, ROW, OWN, TILE, False)
     square_row = tl.load(job + 4)
     if square_row != 0:  # Past the end, the sums are zeros.
         add_squares(square_row, sums, TILE)
@@ -83,7 +83,15 @@ def ordered_sum(jobs, count, CODE: tl.constexpr, OWN: tl.constexpr, TILE: tl.con
 
 @triton.jit
 def _ordered_sum(
-    job, shared, first, left, CODE: tl.constexpr, OWN: tl.constexpr, TILE: tl.constexpr, FAST: tl.constexpr
+    job,
+    shared,
+    first,
+    left,
+    CODE: tl.constexpr,
+    ROW: tl.constexpr,
+    OWN: tl.constexpr,
+    TILE: tl.constexpr,
+    FAST: tl.constexpr,
 ):
     at, shard, own, offset = quartered(TILE), tl.load(job), tl.load(job + 1), tl.load(job + 2)
     sums = negative_zeros(at, CODE)
@@ -95,7 +103,7 @@ def _ordered_sum(
         row += 1
         address = tl.load(shared + row)
         if address != 0:
-            sums += load(address + offset, first, at, left, CODE, FAST)
+            sums += widen(load(address + offset, first, at, left, ROW, FAST), ROW)
         elif OWN != EMPTY:
             sums += widen(load(own, first, at, left, OWN, FAST), OWN)
     store(shard, first, at, left, sums, CODE, FAST)

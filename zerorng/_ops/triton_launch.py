@@ -129,9 +129,8 @@ def ordered_sum(args: launch_args.Sum) -> None:
     numbers = [args.fresh, _row_addresses(args.squares, args.square_rows)]
     shared, aligned = np.append(len(rows), rows), not (rows % 16).any()
     for own, chosen in _by_dtype(args.own):
-        _on_pieces(
-            "ordered_sum", args.shards, chosen, addresses, numbers, shared, aligned=aligned, CODE=code, OWN=own
-        )()
+        codes = {"CODE": max(code, FLOAT32), "ROW": code, "OWN": own}
+        _on_pieces("ordered_sum", args.shards, chosen, addresses, numbers, shared, aligned=aligned, **codes)()
 
 
 def sum_squares(args: launch_args.Norm) -> None:

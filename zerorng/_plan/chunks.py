@@ -28,7 +28,7 @@ class ChunkEntry:
 class Chunk:
     """What one collective carries (DDP's bucket): a segment for each rank, with that rank's part of each entry.
 
-    Parameters travel as `dtype`, and gradients as `sum_dtype`.
+    Parameters travel as `dtype`. So do gradients that are sent *narrow*, and others as `sum_dtype`.
     """
 
     dtype: torch.dtype
@@ -39,6 +39,9 @@ class Chunk:
     @cached_property
     def sum_dtype(self) -> torch.dtype:
         return sum_dtype(self.dtype)
+
+    def gradient_dtype(self, is_narrow: bool) -> torch.dtype:
+        return self.dtype if is_narrow else self.sum_dtype
 
     @cached_property
     def indices(self) -> list[int]:

@@ -7,7 +7,7 @@ add. So a step happens only once every backward pass before it has.
 import functools
 import itertools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from zerorng._errors import PeerError, RankMismatchError
 from zerorng._messages import name_ranks
@@ -75,18 +75,22 @@ def _choose(parties: list[_Party], own: Proposal) -> Decision:
     chosen = Proposal(request, progress, {key: logs[key] for key in live})
     if isinstance(request, Reduce):
         asked = [party.proposal.request for party in served if _is_granted(party.proposal, chosen)]
-        wanted = {key for each in asked if isinstance(each, Reduce) for key in each.optimizer_ids}
-        may_repeat = any(isinstance(each, Reduce) and each.may_repeat for each in asked)
-        is_shared = len(asked) == len(active) and all(
-            getattr(each, "assigned", "") == request.assigned for each in asked
-        )
-        request = Reduce([key for key in live if key in wanted], may_repeat, request.assigned if is_shared else None)
+        request = _merged(request, cast(list[Reduce], asked), live, are_all=len(asked) == len(active))
     is_unanimous = all(_is_granted(party.proposal, chosen) for party in parties)
     if isinstance(request, Step):  # A rank that has joined could not save with the others, so a stop waits for it.
         masks = [getattr(party.proposal.request, "signals", 0) for party in parties]
         request = Step(request.facts, functools.reduce(operator.or_, masks) if is_unanimous else 0)
     joined = sum(party.size for party in parties if isinstance(party.proposal.request, Joined))
     return Decision(request, progress, agreed, _is_granted(own, chosen), is_unanimous, joined)
+
+
+def _merged(leading: Reduce, asked: list[Reduce], live: list[str], *, are_all: bool) -> Reduce:
+    """The one reduction that serves all who `asked`."""
+    wanted = [key for key in live if any(key in each.optimizer_ids for each in asked)]
+    is_shared = are_all and all(each.assigned == leading.assigned for each in asked)
+    masks = {key: functools.reduce(operator.or_, (int(each.wide.get(key, "0"), 16) for each in asked)) for key in live}
+    wide = {key: hex(mask) for key, mask in masks.items() if mask}
+    return Reduce(wanted, any(each.may_repeat for each in asked), leading.assigned if is_shared else None, wide)
 
 
 def _may_lack_clears(reader: Proposal, active: list[_Party], live: list[str]) -> bool:

@@ -33,6 +33,8 @@ class Reduce:
     # A checksum, if all that it has to send are tensors which the program may have made from the gradient and
     # assigned. A decision has it if all ranks that have not joined give the same.
     assigned: str | None = None
+    # By optimizer, a mask in hex of the 16-bit parameters whose gradients will be FP32; in a decision, on any rank.
+    wide: dict[str, str] = field(default_factory=dict)
     call = "backward()"
 
 

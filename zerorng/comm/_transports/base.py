@@ -34,8 +34,14 @@ class Transport(Protocol):
     name: str
     chunk_bytes: int
 
-    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
-        """Start these chunks. `source` is not read after the call, and `sums` is complete after `drain`."""
+    def gains_by_narrow(self, chunk: Chunk) -> bool:
+        """Whether sending a chunk's 16-bit gradients as they are puts fewer bytes on the slowest link."""
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums, narrow: bool) -> None:
+        """Start these chunks. `source` is not read after the call, and `sums` is complete after `drain`.
+
+        With `narrow`, every rank's gradients have their parameters' dtype and travel in it. The sums are the same.
+        """
 
     def drain(self) -> None:
         """Finish the chunks in flight."""
@@ -65,7 +71,10 @@ class Alone:
         self._work: Callable[[], object] = lambda: None  # A weak reference to the latest sums or update.
         self._done: dict[Chunk | None, object] = {}
 
-    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+    def gains_by_narrow(self, chunk: Chunk) -> bool:
+        return False
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums, narrow: bool) -> None:
         add: Callable[..., object] = sums.add
         if self._work() is not sums:
             self._work, self._done = weakref.ref(sums), {}

@@ -1,5 +1,8 @@
 """Choosing a transport."""
 
+import socket
+from collections import Counter
+
 import torch
 
 from zerorng import _ops
@@ -7,6 +10,7 @@ from zerorng.comm._control.channel import Channel
 from zerorng.comm._limits import default_chunk_bytes
 from zerorng.comm._transports import shared_memory, sockets
 from zerorng.comm._transports.base import Alone, Transport, TransportUnavailable
+from zerorng.comm._transports.messages import ring_is_lighter
 from zerorng.comm._transports.process_group import ProcessGroupTransport
 
 _WHAT = "choosing a transport"
@@ -32,8 +36,17 @@ def choose_transport(wanted: str, channel: Channel, device: torch.device, chunk_
                 raise ValueError(f'transport="{name}" can\'t be used: {refusal}. Use transport="auto".') from None
             refusals.append(str(refusal))
     ordered = channel.reduce(torch.are_deterministic_algorithms_enabled(), any, _WHAT)
+    has_ring = is_accelerator and not ordered
+    is_lighter = has_ring and channel.reduce(
+        socket.gethostname(), lambda hosts: ring_is_lighter(Counter(hosts).values()), _WHAT
+    )
     transport = ProcessGroupTransport(
-        channel, device, chunk_bytes, backend_scatter=is_accelerator and not ordered, backend_gather=is_accelerator
+        channel,
+        device,
+        chunk_bytes,
+        backend_scatter=has_ring,
+        backend_gather=is_accelerator,
+        ring_is_lighter=is_lighter,
     )
     return transport, _reason(wanted, refusals)
 

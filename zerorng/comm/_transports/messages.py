@@ -1,5 +1,6 @@
 """The collectives of a step on a process group, as data: what is packed where, what is sent, and what is unpacked."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -71,3 +72,12 @@ def without(widths: Int64s, group_rank: int) -> Int64s:
 
 def is_nearly_even(widths: Int64s) -> bool:
     return bool(0 < widths.max() * len(widths) <= _MOST_PADDING * widths.sum())
+
+
+def ring_is_lighter(ranks_by_host: Collection[int]) -> bool:
+    """Whether a ring in FP32 puts no more bytes on the busiest host's link than an all-to-all in 16 bits.
+
+    Of W segments, a ring takes W - 1 out of each host. An all-to-all takes G (W - G) out of a host of G ranks.
+    """
+    ranks = sum(ranks_by_host)
+    return 4 * (ranks - 1) <= 2 * max(own * (ranks - own) for own in ranks_by_host)

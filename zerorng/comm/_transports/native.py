@@ -19,9 +19,12 @@ class NativeTransport:
     def __init__(self, name: str, link: _ops.Link, channel: Channel, chunk_bytes: int) -> None:
         self.name, self.chunk_bytes, self._link, self._channel = name, chunk_bytes, link, channel
 
-    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
-        queue = partial(self._link.queue_scatter, [(chunk.pieces, chunk.sum_dtype) for chunk in chunks], source, sums)
-        self._advance(_GRADIENTS, queue, drain=False)
+    def gains_by_narrow(self, chunk: Chunk) -> bool:
+        return True
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums, narrow: bool) -> None:
+        typed = [(chunk.pieces, chunk.gradient_dtype(narrow)) for chunk in chunks]
+        self._advance(_GRADIENTS, partial(self._link.queue_scatter, typed, source, sums), drain=False)
 
     def drain(self) -> None:
         self._advance(_GRADIENTS, lambda: None, drain=True)

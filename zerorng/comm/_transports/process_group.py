@@ -73,16 +73,25 @@ class ProcessGroupTransport:
     It sends each segment straight to its rank, by all-to-all: the fewest bytes, and the owner adds in rank order.
     On an accelerator, chunks whose segments are nearly even use the backend's own all-gather (`backend_gather`) and,
     unless the run must be deterministic, its reduce-scatter (`backend_scatter`), which adds in an order of its own.
+    That adds in the dtype that it sends, so 16-bit gradients take it only in FP32, and only if the `ring_is_lighter`.
     """
 
     name = "process_group"
 
     def __init__(
-        self, channel: Channel, device: torch.device, chunk_bytes: int, *, backend_scatter: bool, backend_gather: bool
+        self,
+        channel: Channel,
+        device: torch.device,
+        chunk_bytes: int,
+        *,
+        backend_scatter: bool,
+        backend_gather: bool,
+        ring_is_lighter: bool = False,
     ) -> None:
         self.chunk_bytes = chunk_bytes
         self._channel, self._device = channel, device
         self._backend_scatter, self._backend_gather = backend_scatter, backend_gather
+        self._ring_is_lighter = ring_is_lighter
         self._spare: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Transfer, Visitor]] = deque()
         self._keeps_launches = fast_paths.LAUNCH_CACHE in fast_paths.enabled()
@@ -90,10 +99,14 @@ class ProcessGroupTransport:
         self._group = partial(private_group, channel, device)  # Asked each time, since it raises after a failure.
         self._group()
 
-    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums) -> None:
+    def gains_by_narrow(self, chunk: Chunk) -> bool:
+        return not (self._ring_is_lighter and self._may_use_ring(chunk.widths))
+
+    def reduce_scatter(self, chunks: Sequence[Chunk], source: _ops.TensorTable, sums: _ops.Sums, narrow: bool) -> None:
         for chunk in chunks:
             self._finish(keep=_ops.IN_FLIGHT - 1)
-            transfer = self._scatter(chunk.widths, chunk.sum_dtype, partial(_ops.pack, source, chunk.pieces))
+            scatter = self._reduce_scatter if not narrow and self._may_use_ring(chunk.widths) else self._scatter
+            transfer = scatter(chunk.widths, chunk.gradient_dtype(narrow), partial(_ops.pack, source, chunk.pieces))
             self._in_flight.append((transfer, partial(sums.add, chunk.pieces_of(self._channel.group_rank))))
         self._finish(keep=_ops.IN_FLIGHT)
 
@@ -171,9 +184,10 @@ class ProcessGroupTransport:
             receive(transfer.buffer, transfer.starts)
             self._release(transfer.memory)
 
+    def _may_use_ring(self, widths: _ops.Int64s) -> bool:
+        return self._backend_scatter and is_nearly_even(widths)
+
     def _scatter(self, widths: _ops.Int64s, dtype: torch.dtype, fill: Visitor) -> Transfer:
-        if self._backend_scatter and is_nearly_even(widths):
-            return self._reduce_scatter(widths, dtype, fill)
         me, size = self._channel.group_rank, self._channel.size
         sent, received = without(widths, me), without(np.full(size, widths[me]), me)
         inbox, own = int(sent.sum()), int(sent.sum() + received.sum())  # The buffer: outbox, inbox, own segment.
