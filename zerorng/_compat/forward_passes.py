@@ -24,22 +24,48 @@ class _Watch:
 
     def __init__(self) -> None:
         self.enter: Enter | None = None
+        self._listeners: list[Enter] = []
         self._is_installed = False
+
+    def install(self) -> None:
+        """Make the replacements. What has been compiled before is compiled again."""
+        if not self._is_installed:
+            self._is_installed = True
+            never_compile(_enter_all)
+            never_compile(_leave_all)
+            _replace_module_call()
+            _wrap_compiled_graphs()
 
     def start(self, enter: Enter) -> None:
         """Call `enter` before every module's forward pass from now on, nested ones too."""
         never_compile(enter)
-        self.enter = enter
-        if not self._is_installed:
-            self._is_installed = True
-            _replace_module_call()
-            _wrap_compiled_graphs()
+        self.install()
+        self._listen([*dict.fromkeys([*self._listeners, enter])])
 
-    def stop(self) -> None:
-        self.enter = None
+    def stop(self, enter: Enter) -> None:
+        self._listen([each for each in self._listeners if each is not enter])
+
+    def _listen(self, listeners: list[Enter]) -> None:
+        self._listeners = listeners
+        self.enter = functools.partial(_enter_all, listeners) if listeners[1:] else next(iter(listeners), None)
 
 
 watch = _Watch()
+
+
+def _enter_all(listeners: list[Enter], module: torch.nn.Module | None) -> Callable[[], None] | None:
+    leaves: list[Callable[[], None]] = []
+    try:
+        leaves.extend(filter(None, (enter(module) for enter in listeners)))
+    except BaseException:
+        _leave_all(leaves)
+        raise
+    return functools.partial(_leave_all, leaves) if leaves else None
+
+
+def _leave_all(leaves: list[Callable[[], None]]) -> None:
+    for leave in reversed(leaves):
+        leave()
 
 
 def _replace_module_call() -> None:

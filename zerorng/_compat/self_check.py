@@ -9,7 +9,13 @@ OLDEST, NEWEST_TESTED = (2, 8), (2, 16)
 
 # By module. These come with `import torch`, and are checked when zerorng is imported.
 CORE = {
-    "torch": ["_disable_dynamo", "Tensor._make_wrapper_subclass", "Tensor._version", "ops.aten.add.Tensor._schema"],
+    "torch": [
+        "nn.Module._compiled_call_impl",
+        "_disable_dynamo",
+        "Tensor._make_wrapper_subclass",
+        "Tensor._version",
+        "ops.aten.add.Tensor._schema",
+    ],
     "torch.utils._pytree": ["tree_leaves", "tree_map_only"],
     "torch._ops": ["OpOverload.overloadpacket", "OpOverload.name"],
     "torch._C": [
@@ -19,7 +25,7 @@ CORE = {
         *("_TorchDispatchModeKey.PROXY", "_TorchDispatchModeKey.FAKE", "_DisableTorchDispatch", "_DisableFuncTorch"),
         *("_disabled_torch_function_impl", "_storage_Use_Count", "_set_conj", "_set_neg", "_is_alias_of"),
         *("_dispatch_has_kernel", "_dispatch_has_kernel_for_dispatch_key", "TensorBase._post_accumulate_grad_hooks"),
-        *("_SetExcludeDispatchKeyGuard", "DisableTorchFunctionSubclass"),
+        *("_SetExcludeDispatchKeyGuard", "DisableTorchFunctionSubclass", "_set_storage_data_ptr_access_error_msg"),
     ],
     "torch.autograd": ["Variable._execution_engine.queue_callback"],
     "torch.distributed.distributed_c10d": [
@@ -32,7 +38,8 @@ CORE = {
 }
 # These take a second to import, so they are checked at their first use.
 COMPILER = {
-    "torch._dynamo.eval_frame": ["set_code_exec_strategy", "skip_code"],
+    "torch._dynamo.eval_frame": ["set_code_exec_strategy", "skip_code", "_maybe_set_eval_frame"],
+    "torch._dynamo.callback": ["callback_handler.start_callbacks", "callback_handler.register_start_callback"],
     "torch._dynamo.output_graph": ["OutputGraph.call_user_compiler"],
     "torch._dynamo.types": ["FrameAction.SKIP", "FrameExecStrategy"],
 }

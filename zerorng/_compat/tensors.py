@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -98,6 +99,14 @@ def has_no_alias(tensor: torch.Tensor) -> bool:
         return False
     storage = local.untyped_storage()
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)  # The second user is `storage`.
+
+
+def alias_count(tensor: torch.Tensor) -> float:
+    """How many other tensors share a plain one's memory; infinity if an array or another process may."""
+    storage = tensor.untyped_storage()
+    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+        return math.inf
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 2  # The second user is `storage`.
 
 
 def shares_memory(tensor: torch.Tensor, plain: torch.Tensor) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from zerorng._compat import ctrl_c
+from zerorng._compat import ctrl_c, guards
 from zerorng._compat.autograd import after_backward, backward_id, will_get_gradient
 from zerorng._compat.compiler import outside_compiler
 from zerorng._compat.interrupts import to_the_end
@@ -408,6 +408,7 @@ class Engine:
             senders = [grads for grads in self.grads if grads.is_syncing]
             self._reduction.finish(senders, expects_more=self._may_repeat)
             self._reduction = None
+            guards.release_all()  # Weights that the pass did not use. Their gather came before this reduction.
 
     def _send_pending(self, lone: LoneRead | None = None) -> None:
         while any(grads.pending or grads.loose.is_pending for grads in self.grads):

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from zerorng._compat.distributed import listed_group_count, set_group_timeout, unlisted_group
+from zerorng.comm._background import finish_background
 from zerorng.comm._control.addresses import steer_gloo
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSE, FAILURE, Endpoint
@@ -79,6 +80,7 @@ def private_group(channel: Channel, device: torch.device) -> dist.ProcessGroup:
 
     Collective at first. Ask for it anew for each collective, which is how their order is watched.
     """
+    finish_background(channel.endpoint)
     channel.endpoint.check()  # An aborted group would raise too, but without the cause.
     if channel.endpoint not in _groups:
         _groups[channel.endpoint] = _PrivateGroups(channel.endpoint)

@@ -70,6 +70,8 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
         if refusal is not None:
             raise refusal
         options = Options.parse(given)
+        if options.overlap_gather and model is None:
+            raise ValueError("overlap_gather=True needs the model whose forward pass it overlaps. Pass model= too.")
         if not tensors:
             raise ValueError("The optimizer got no parameters. Pass model.parameters(), or groups that hold some.")
         torch_updater = _class_updater(origin, groups, options.partition, channels)
@@ -96,7 +98,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
     updater: Updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
-    gather = ParamGather(comms, everywhere=updater.format.everywhere)
+    gather = ParamGather(comms, everywhere=updater.format.everywhere, overlaps=options.overlap_gather)
     replica, watch = Replica(engine, hooks.grads), Watch(found, model, tensors, channels)
     scales = Scales(comms, options.max_grad_norm, waits=rule is None or options.nonfinite == "raise")
     steppers = gather, torch_updater, updater, scales

@@ -9,18 +9,17 @@ from zerorng._grads.params import ParamTable, as_real
 from zerorng._grads.shards import GradShards
 from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
-from zerorng.comm._transports.base import Handle
+from zerorng.optim._overlap import Overlap
 from zerorng.optim._relay import Relay, Spread
 
 
 class ParamGather:
     """The all-gather of one optimizer's parameters, and `table`, their memory as the kernels see it.
 
-    A step calls `open` and `gradients`, updates through `table`, and calls `start`. Nothing may read the parameters
-    from then until the handle has been waited for.
+    A step calls `open` and `gradients`, updates through `table`, and calls `run`.
     """
 
-    def __init__(self, comms: Comms, *, everywhere: bool = False) -> None:
+    def __init__(self, comms: Comms, *, everywhere: bool = False, overlaps: bool = False) -> None:
         self._comms = comms
         self.table = _ops.TensorTable(0, comms.device)
         self._tensors: list[torch.Tensor] = []
@@ -29,11 +28,13 @@ class ParamGather:
         self._relay: Relay | Spread | None = Relay(comms) if fast_paths.RELAY in comms.fast_paths else None
         if everywhere and comms.data.size > 1:
             self._relay = Spread(comms)
+        self._overlap = Overlap(comms, self.table) if overlaps and comms.data.size > 1 else None
         self._has_dtensors = False
         self._open: list[int] = []
         self._staged: list[int] = []  # Parameters that are not contiguous, for which `table` holds a copy.
 
     def extend(self, new: ParamTable) -> None:
+        self.finish()
         self._params += new
         self._tensors += [param.tensor for param in new]
         self._addresses += [-1] * len(new)
@@ -47,11 +48,13 @@ class ParamGather:
 
     def free(self) -> None:
         """Let go of the parameters' memory, which `table` would keep after they have moved."""
+        self.finish()
         self.table.drop_all(list(range(len(self._tensors))))
         self._addresses = [-1] * len(self._tensors)
 
     def moved(self) -> list[int]:
         """The parameters that `table` does not point at, as after `p.data = ...`."""
+        self.finish()
         tensors = list(map(local_tensor, self._tensors)) if self._has_dtensors else self._tensors
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if addresses == self._addresses and all(map(torch.Tensor.is_contiguous, tensors)):
@@ -73,21 +76,29 @@ class ParamGather:
         """The sums of the elements that this rank updates. Collective if they are not its `shards`."""
         return shards.table if self._relay is None else self._relay.collect(self._params, shards)
 
-    def start(self, chunks: list[Chunk], update: _ops.Update | None) -> Handle:
-        """Start to apply `update` to this rank's part of the open parameters' chunks, and to gather them."""
+    def run(self, chunks: list[Chunk], update: _ops.Update | None) -> None:
+        """Apply `update` to this rank's part of the open parameters' chunks, and gather them, or start to."""
         if self._relay is not None:
             self._relay.distribute(self._params, self.table, update)
             update = None
-        arriving = self._comms.transport.all_gather(chunks, self.table, update)
-        self._comms.traffic.gathered(chunks)
-
-        def wait() -> None:
-            arriving.wait()
+        # As after torch's own step, a graph that saved the old weights must refuse to run backward.
+        torch.autograd.graph.increment_version([self._tensors[index] for index in self._open])
+        if self._overlap is not None and chunks:
+            self._overlap.start(self._params, chunks, update, self._staged)
+        else:
+            self._comms.transport.all_gather(chunks, self.table, update).wait()
             while self._staged:
                 index = self._staged[-1]
                 as_real(local_tensor(self._tensors[index]).detach()).copy_(self.table[index])
                 self.table.drop(self._staged.pop())
-            # As after torch's own step, a graph that saved the old weights must refuse to run backward.
-            torch.autograd.graph.increment_version([self._tensors[index] for index in self._open])
+        self._comms.traffic.gathered(chunks)
 
-        return Handle(wait)
+    def finish(self) -> None:
+        """Wait for the parameters that an overlapped gather has yet to bring."""
+        if self._overlap is not None:
+            self._overlap.finish()
+
+    def abandon(self) -> None:
+        """For the garbage collector: see that nothing is left of an overlapped gather once it is done."""
+        if self._overlap is not None:
+            self._overlap.abandon()

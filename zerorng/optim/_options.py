@@ -25,6 +25,7 @@ class Options:
     transport: str
     timeout: float | None
     check_every: int | None
+    overlap_gather: bool
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Options:
@@ -33,6 +34,8 @@ class Options:
             raise ValueError(f"max_grad_norm={clip!r} must be a number above 0. For no clipping, pass None.")
         if every is not None and (isinstance(every, bool) or not isinstance(every, int) or every < 1):
             raise ValueError(f"check_every={every!r} must be a number of steps, at least 1. For no checks, pass None.")
+        if not isinstance(given["overlap_gather"], bool):
+            raise ValueError(f"overlap_gather={given['overlap_gather']!r} must be True or False.")
         rng_hooks.check_optimizer_seed(given["seed"])
         return cls(
             max_chunk_bytes=None if limit is None else parse_chunk_bytes(limit),
@@ -43,6 +46,7 @@ class Options:
             transport=_one_of("transport", given["transport"], TRANSPORTS),
             timeout=parse_timeout(given["timeout"]),
             check_every=every,
+            overlap_gather=given["overlap_gather"],
         )
 
 

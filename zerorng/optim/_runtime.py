@@ -143,6 +143,7 @@ class Runtime:
         for tensor in zeroed:  # The next optimizer steps these even if no backward pass reaches them.
             tensor.grad = torch.zeros_like(tensor)
         if self._parts is not None:
+            self._parts.gather.abandon()
             self._parts.server.release(self._parts.grads.optimizer_id)
 
     def note_clear_after(self, error: BaseException) -> None:
@@ -157,8 +158,11 @@ class Runtime:
         if (parts := self._parts) is None:
             return
         if (error := sys.exc_info()[1]) is not None:
+            with contextlib.suppress(PeerError):
+                parts.gather.finish()
             parts.engine.quit(parts.grads, error)
         else:
+            parts.gather.finish()  # If that fails, the weights are a mix, which the program must hear.
             with contextlib.suppress(PeerError):
                 parts.engine.barrier(Barrier(_CLOSE), parts.comms.data)
                 parts.grads.loose.resolve_doubts()

@@ -45,6 +45,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         transport: "auto", "shared_memory", "sockets" or "process_group".
         timeout: The longest wait for a peer, in seconds or as a timedelta. By default the process group's.
         check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
+        overlap_gather: `step()` returns before the parameters have arrived, and each one's next use waits for it. It
+            needs `model`, and changes no bit.
     """
 
     _zerorng: Runtime  # Under a name that no subclass is likely to use.
@@ -65,6 +67,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         transport: Literal["auto", "shared_memory", "sockets", "process_group"] = "auto",
         timeout: float | timedelta | None = None,
         check_every: int | None = None,
+        overlap_gather: bool = False,
         **defaults: Any,
     ) -> None:
         options = dict(locals())  # The signature is the one list of them. The build reads those that it knows.

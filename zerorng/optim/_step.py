@@ -44,6 +44,7 @@ def take_agreed_step(
 ) -> None:
     """All that comes after the agreement. A rank that has joined starts here."""
     parts, options = runtime.parts(), runtime.config.options
+    parts.gather.finish()
     _check(runtime, parts)
     parts.grads.before_step()
     with borrowed_gradients(parts.grads, parts.engine):
@@ -51,12 +52,12 @@ def take_agreed_step(
             merged = None if parts.grads.ceded else norm  # That came before the borrowing.
             scale = parts.scales.make(parts.grads, hyperparameters, signals & ~_NEWS, merged)
         _stop.announce(scale.signals, parts.comms.topology)
+        parts.replica.meet(has_joined=has_joined)  # Before the gather, which its copies would have to wait for.
         if not scale.is_known_to_skip():
             with profiled("zerorng.update_and_gather"):
                 plan = partial(_plan_update, runtime, parts, scale)
                 runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
                 runtime.state.count_step(parts.grads.shards.present, scale, parts.comms.data)
-    parts.replica.meet(has_joined=has_joined)
     runtime.history.record(scale, parts.comms.traffic.take())
     rng_hooks.step_finished()
     if parts.comms.device.type == "cpu" and (heap := _heap.watch()) is not None:
@@ -111,6 +112,6 @@ def _plan_update(runtime: Runtime, parts: Parts, scale: StepScale) -> Callable[[
 
     def update_and_gather() -> None:
         parts.updater.commit()
-        gather.start(chunks, update).wait()
+        gather.run(chunks, update)
 
     return update_and_gather

@@ -30,7 +30,7 @@ def start_watching() -> None:
 
 
 def stop_watching() -> None:
-    watch.stop()
+    watch.stop(_enter)
 
 
 def _enter(module: torch.nn.Module | None) -> Callable[[], None] | None:

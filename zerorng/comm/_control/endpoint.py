@@ -32,8 +32,9 @@ _FORKED = (
     "the parent: for example, take optimizer.state_dict() before the fork, and let the child write it."
 )
 
-# Events besides messages: any rank has failed; the program is ending without an error; the endpoint is closing.
-FAILURE, EXIT, CLOSE = "failure", "exit", "close"
+# Events besides messages: any rank has failed; the program is ending without an error; the endpoint is about to
+# close, and is closing.
+FAILURE, EXIT, CLOSING, CLOSE = "failure", "exit", "closing", "close"
 
 
 def stopped(who: str, what: str, error: str) -> str:
@@ -64,7 +65,7 @@ class Endpoint:
         self._changed = threading.Condition()  # Notified after every message but those that leave a round incomplete.
         self._rounds = Rounds(self.group_rank, len(ranks), branches(len(ranks)), self._send)
         self._left: dict[int, int] = {}  # with the rounds that each had done
-        self._waiting_for: str | None = None
+        self._waits: list[str] = []  # of all threads
         self._unfinished: str | None = None
         self._roll_call = RollCall(ranks)
         self._failure: tuple[str, bool] | None = None
@@ -85,7 +86,7 @@ class Endpoint:
         return self._failure is not None
 
     def subscribe(self, event: str, react: Callable[..., object]) -> None:
-        """Call `react` once at each such event or kind of message. Only at EXIT and CLOSE may it wait."""
+        """Call `react` once at each such event or kind of message. Only at the last three events may it wait."""
         if react not in self._subscribers[event]:
             self._subscribers[event].append(react)
 
@@ -156,8 +157,8 @@ class Endpoint:
 
     def wait(self, poll: Callable[[float], bool], what: str, timeout_s: float) -> None:
         """Call `poll(seconds it may block)` until it is true. Raise when a peer fails, or at the timeout."""
-        start, outer, self._waiting_for = time.monotonic(), self._waiting_for, what
-        patience_s = PATIENCE_S
+        start, patience_s = time.monotonic(), PATIENCE_S
+        self._waits.append(what)
         try:
             while not poll(POLL_S):
                 self.check()
@@ -170,7 +171,7 @@ class Endpoint:
                     )
                     patience_s = timeout_s
         finally:
-            self._waiting_for = outer
+            self._waits.remove(what)
 
     def fail(self, message: str, timed_out: bool = False, is_mendable: bool = False) -> None:
         """Record the first failure, and pass it on."""
@@ -232,6 +233,7 @@ class Endpoint:
         """Release the sockets and the thread. Peers that still wait for this rank raise."""
         if self.closed:
             return
+        self._publish(CLOSING)
         self.closed = True
         self.say_goodbye()
         self._publish(CLOSE)
@@ -335,7 +337,7 @@ class Endpoint:
                     self.tell_others("where")
                     self.post(ROOT, "where")
                 case ["where"]:
-                    self.post(ROOT, "here", self._waiting_for, program_line())
+                    self.post(ROOT, "here", next(iter(self._waits[-1:]), None), program_line())
                 case ["here", waiting_for, line]:
                     self._roll_call.note(sender, waiting_for, line)
                 case ["stall", complaint, what]:

@@ -46,11 +46,13 @@ class Transport(Protocol):
     def drain(self) -> None:
         """Finish the chunks in flight."""
 
-    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+    def all_gather(
+        self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None, stage: int = 0
+    ) -> Handle:
         """Apply `update` to this rank's segments, each just before it is sent, and start to receive the others.
 
         On return the update is made, or queued on the current stream. Nothing else may use `table`
-        or this transport until the handle has been waited for.
+        or this transport until the handle has been waited for. What is planned for one `stage` is kept for its next.
         """
 
 
@@ -85,7 +87,9 @@ class Alone:
     def drain(self) -> None:
         pass
 
-    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+    def all_gather(
+        self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None, stage: int = 0
+    ) -> Handle:
         if update is None or not chunks:
             return Handle(self.drain)
         pieces = np.concatenate([chunk.pieces for chunk in chunks])

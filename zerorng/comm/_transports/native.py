@@ -6,6 +6,7 @@ from functools import partial
 from zerorng import _ops
 from zerorng._errors import PeerError
 from zerorng._plan.chunks import Chunk
+from zerorng.comm._background import finish_background
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import POLL_S
 from zerorng.comm._transports.base import Handle
@@ -29,7 +30,9 @@ class NativeTransport:
     def drain(self) -> None:
         self._advance(_GRADIENTS, lambda: None, drain=True)
 
-    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+    def all_gather(
+        self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None, stage: int = 0
+    ) -> Handle:
         # The calling thread does a link's work, so there is nothing to leave for later.
         queue = partial(self._link.queue_gather, [(chunk.pieces, chunk.dtype) for chunk in chunks], table, update)
         self._advance(_PARAMETERS, queue, drain=True)
@@ -44,6 +47,7 @@ class NativeTransport:
             before, left = left, self._link.advance(drain=drain, seconds=seconds)
             return left < before
 
+        finish_background(self._channel.endpoint)
         self._channel.endpoint.check()
         try:
             queue()

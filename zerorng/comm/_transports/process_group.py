@@ -17,6 +17,7 @@ from zerorng import _ops
 from zerorng._compat.distributed import all_gather_single, reduce_scatter_single
 from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
+from zerorng.comm._background import finish_background
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._groups import finish, private_group
 from zerorng.comm._transports.base import Handle
@@ -95,7 +96,7 @@ class ProcessGroupTransport:
         self._spare: list[torch.Tensor] = []
         self._in_flight: deque[tuple[Transfer, Visitor]] = deque()
         self._keeps_launches = fast_paths.LAUNCH_CACHE in fast_paths.enabled()
-        self._caches = weakref.WeakKeyDictionary[_ops.TensorTable, dict[str, _ops.LaunchCache]]()
+        self._caches = weakref.WeakKeyDictionary[_ops.TensorTable, dict[tuple[str, int], _ops.LaunchCache]]()
         self._group = partial(private_group, channel, device)  # Asked each time, since it raises after a failure.
         self._group()
 
@@ -118,7 +119,9 @@ class ProcessGroupTransport:
     def drain(self) -> None:
         self._finish(keep=0)
 
-    def all_gather(self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None) -> Handle:
+    def all_gather(
+        self, chunks: Sequence[Chunk], table: _ops.TensorTable, update: _ops.Update | None, stage: int = 0
+    ) -> Handle:
         me = self._channel.group_rank
         if not chunks:
             return Handle(self.drain)
@@ -128,12 +131,12 @@ class ProcessGroupTransport:
             made = [(all_gather if even else to_everyone)(c, me) for c, even in zip(chunks, is_even, strict=True)]
             return made, np.concatenate([chunk.pieces_of(me) for chunk in chunks])
 
-        messages, own = self._cache(table, "messages").get(tuple(chunks), plan)
+        messages, own = self._cache(table, ("messages", stage)).get(tuple(chunks), plan)
         if update is not None and self._device.type == "cpu":  # Each segment is sent while it is in the cache.
             return self.exchange(messages, table, table, _PARAMETERS, lambda n: update.apply(chunks[n].pieces_of(me)))
         if update is not None:
             update.apply(own)
-        return self.exchange(messages, table, table, _PARAMETERS)
+        return self.exchange(messages, table, table, _PARAMETERS, stage=stage)
 
     def exchange(
         self,
@@ -142,6 +145,7 @@ class ProcessGroupTransport:
         target: _ops.TensorTable,
         what: str,
         before: Callable[[int], None] = lambda _: None,
+        stage: int = 0,
     ) -> Handle:
         """Start one or more messages, calling `before` with each one's number. Each costs one launch.
 
@@ -151,7 +155,7 @@ class ProcessGroupTransport:
         memories = sorted((self._lease(most_bytes, torch.uint8)[0] for _ in messages[: _ops.IN_FLIGHT]), key=id)
         key = id(messages), source.stamp(), target.stamp(), list(map(id, memories))
         plan = partial(_Pipeline.of, messages, source, target, memories)
-        pipeline: _Pipeline = self._cache(source, what).get(key, plan)
+        pipeline: _Pipeline = self._cache(source, (what, stage)).get(key, plan)
         works: deque[dist.Work] = deque()
         for number, (move, inbox, outbox, splits) in enumerate(pipeline.stages):
             before(number)
@@ -172,7 +176,7 @@ class ProcessGroupTransport:
 
         return Handle(wait)
 
-    def _cache(self, table: _ops.TensorTable, purpose: str) -> _ops.LaunchCache:
+    def _cache(self, table: _ops.TensorTable, purpose: tuple[str, int]) -> _ops.LaunchCache:
         caches = self._caches.setdefault(table, {}) if self._keeps_launches else {}
         return caches.setdefault(purpose, _ops.LaunchCache())
 
@@ -213,6 +217,7 @@ class ProcessGroupTransport:
 
     def _lease(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """Memory that nothing else touches until its transfer is released, and a typed view of it."""
+        finish_background(self._channel.endpoint)
         needed = numel * dtype.itemsize
         memory = self._spare.pop() if self._spare else None
         if memory is None or len(memory) < needed:
