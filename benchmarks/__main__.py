@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
         "overheads are medians over the rounds, with 95% intervals.\n"
     )
     is_sound = True
-    for name in SUITES if "all" in args.suites else args.suites:
+    for name in [name for name in SUITES if name != "slow-link"] if "all" in args.suites else args.suites:
         start, report = time.monotonic(), Report(name)
         SUITES[name](settings, report)
         report.finish(output)

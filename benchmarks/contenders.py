@@ -55,6 +55,9 @@ class Contender:
         self.model.zero_grad()
         return loss
 
+    def settle(self) -> None:
+        """Wait for whatever the last step has left running."""
+
     def no_sync(self) -> Any:
         return self.model.no_sync()
 
@@ -182,6 +185,7 @@ class DeepSpeed(Contender):
 
 class Zerorng(Contender):
     label = "zerorng"
+    exchanges_once = False
 
     def build(self) -> None:
         self.optimizer = zerorng.optim.AdamW(
@@ -189,12 +193,29 @@ class Zerorng(Contender):
         )
 
     def step(self, loss_of: Loss) -> Tensor:
-        for index in zerorng.microbatches(len(self.indices) * dist.get_world_size()):
-            loss = loss_of(self.model, index)
+        own, size = len(self.indices), dist.get_world_size()
+        # Runs are dealt out whole. Renumbered, they are the micro-batches that this rank has under the peers.
+        for index in zerorng.microbatches(own * size, per_exchange=own if self.exchanges_once else 1):
+            loss = loss_of(self.model, self.indices[index % own] if self.exchanges_once else index)
             loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss
+
+
+class ZerorngPerExchange(Zerorng):
+    label, exchanges_once = "zerorng, `per_exchange`", True
+
+
+class ZerorngOverlap(Zerorng):
+    label = "zerorng, `overlap_gather`"
+
+    def build(self) -> None:
+        self.options |= {"model": self.model, "overlap_gather": True}
+        super().build()
+
+    def settle(self) -> None:
+        self.model.state_dict()
 
 
 class ZerorngNoSync(Zerorng):
@@ -218,6 +239,8 @@ CONTENDERS: dict[str, type[Contender]] = {
     "deepspeed": DeepSpeed,
     "zerorng": Zerorng,
     "zerorng-no-sync": ZerorngNoSync,
+    "zerorng-per-exchange": ZerorngPerExchange,
+    "zerorng-overlap": ZerorngOverlap,
 }
 SHARDED_PEERS = ("zero-redundancy", "fairscale", "fsdp2", "deepspeed")
 PEERS = ("ddp", *SHARDED_PEERS)

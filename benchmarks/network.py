@@ -30,6 +30,12 @@ class Hosts:
 
     names: tuple[str, str]
 
+    def limit(self, bytes_per_s: float) -> None:
+        """Let each host send no faster than this. The queue is long enough that nothing is dropped."""
+        shape = f"qdisc replace dev {INTERFACE} root tbf rate {bytes_per_s:.0f}bps burst 256k limit 64m"
+        for name in self.names:
+            subprocess.run(["tc", "-netns", name, *shape.split()], check=True)
+
     def cut(self) -> None:
         """Drop every packet from now on, with no word to either side, as a pulled cable between switches does."""
         for name, peer in zip(self.names, reversed(ADDRESSES), strict=True):
@@ -38,8 +44,8 @@ class Hosts:
 
 def obstacle(*, delayed: bool = False) -> str | None:
     """Why `two_hosts` can't work here, or None."""
-    if not shutil.which("ip"):
-        return "ip can't be found"
+    if not shutil.which("ip") or not shutil.which("tc"):
+        return "iproute2's ip and tc can't be found"
     if os.geteuid() != 0:
         return "only root can make network namespaces"
     try:

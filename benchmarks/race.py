@@ -68,7 +68,7 @@ class Result:
     def wire_bytes(self, less_a_packet: int = 0) -> float:
         """What a rank sent in a step, on average."""
         sent = sum(turn.wire_bytes - less_a_packet * turn.wire_packets for turns in self.turns[1:] for turn in turns)
-        return sent / self.entry.ranks / len(self.step_ms)
+        return sent / self.entry.ranks / sum(len(turns[0].losses) for turns in self.turns[1:])
 
 
 @contextlib.contextmanager

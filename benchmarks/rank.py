@@ -35,6 +35,7 @@ class Entry:
     ranks: int = 2
     device: str = "cpu"
     options: dict[str, Any] = field(default_factory=dict)
+    lead_in: int = 0  # Untimed steps before each turn, so that its first step meets what the one before left running.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Turn:
     losses: list[float]
     peak_bytes: int
     resident_bytes: int
-    wire_bytes: int  # sent to the other host
+    wire_bytes: int  # sent to the other host, with the lead-in
     wire_packets: int
     parameters: int
     state_bytes: int | None  # zerorng's optimizer state
@@ -89,13 +90,16 @@ class _Rank:
         seconds, losses = [], []
         self._meet()
         sent_before = network.sent()
-        for _ in range(steps):
+        for _ in range(self._entry.lead_in + steps):
             self._steps += 1
             start = time.perf_counter()
             loss = self._contender.step(functools.partial(self._loss, self._steps))
             self._meet()
             seconds.append(time.perf_counter() - start)
             losses.append(loss.item())
+        self._contender.settle()
+        self._meet()
+        del seconds[: self._entry.lead_in]
         sent = [now - before for now, before in zip(network.sent(), sent_before, strict=True)]
         resident, peak = (size - self._before for size in _resident())
         if self._on_gpu:

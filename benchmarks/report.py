@@ -54,7 +54,8 @@ class Report:
         training = [result for result in results if result.entry.contender != "alone"]
         if len(training) < 2:
             return
-        losses = torch.tensor([result.losses[:_STEPS_COMPARED] for result in training], dtype=torch.float64)
+        steps = min(_STEPS_COMPARED, *(len(result.losses) for result in training))
+        losses = torch.tensor([result.losses[:steps] for result in training], dtype=torch.float64)
         worst = (losses / losses[0] - 1).abs().max().item()
         agree = worst <= _LOSS_TOLERANCE[training[0].entry.workload.dtype]
         self.is_sound &= agree

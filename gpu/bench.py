@@ -48,6 +48,7 @@ def main() -> int:
     alone = ["zerorng", "fused", "alone"]
     several = [
         "zerorng",
+        "zerorng-overlap",
         "ddp",
         "zero-redundancy",
         "fsdp2",

@@ -60,7 +60,7 @@ def _train(job: Job, *, saves: bool = False, resumes: bool = False) -> str:
     for step in range(_SAVED_AT if resumes else 0, _STEPS):
         if saves and step == _SAVED_AT:
             zerorng.save(job.folder / _CHECKPOINT, model=model, optimizer=optimizer)
-        for index in zerorng.microbatches(_MICROBATCHES):
+        for index in zerorng.microbatches(_MICROBATCHES, per_exchange=1 + step % 2):
             loss_of(model, step, index).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -21,6 +21,7 @@ def _plan(gpus: int) -> _Plan:
         "training:start_up": "init() joins the job and finds its device",
         "training:follow_torch:SGD": "SGD matches plain torch",
         "training:follow_torch:AdamW": "AdamW with max_grad_norm matches plain torch",
+        "training:follow_torch:SGD:overlap_gather": "SGD with overlap_gather matches plain torch",
         "training:unequal_work": "unequal work, stock clipping and a lone state_dict() match plain torch",
         "training:overflow": "GradScaler skips a step on all ranks when one overflows",
         "training:linger": "rank 0 saves after the others have ended",

@@ -32,10 +32,10 @@ def start_up(job: Job) -> str:
     return f"{dist.get_backend_config()}; kernels: {backend.describe(device)}"
 
 
-def follow_torch(job: Job, name: str) -> str:
+def follow_torch(job: Job, name: str, *switched_on: str) -> str:
     """SGD is unclipped, because clipping and Adam would each hide a gradient of the wrong scale."""
     clip = None if name == "SGD" else _CLIP
-    ours, sharded, plain, reference = _twins(job, name, max_grad_norm=clip)
+    ours, sharded, plain, reference = _twins(job, name, max_grad_norm=clip, **dict.fromkeys(switched_on, True))
     for step in range(5):
         loss_of(ours, step, job.rank).backward()
         sharded.step()

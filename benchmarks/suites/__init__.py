@@ -14,5 +14,7 @@ SUITES = {
     "chunks": chunks.chunks,
     "plan": plan.plan,
     "hosts": hosts.hosts,
+    "slow-link": hosts.slow_link,
+    "traffic": hosts.traffic,
     "gpu": peers.gpu,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import select
@@ -15,8 +16,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from benchmarks import network
+from benchmarks import network, paired
 from benchmarks.contenders import PEERS, SHARDED_PEERS
+from benchmarks.race import race
 from benchmarks.rank import Entry
 from benchmarks.report import Report
 from benchmarks.settings import Settings
@@ -27,9 +29,55 @@ _ports = itertools.count(29500)  # Nothing else lives in the namespaces.
 
 
 def hosts(settings: Settings, report: Report) -> None:
-    """Two network namespaces, with and without 2 ms of delay. It takes root."""
+    """Two network namespaces, with and without 2 ms of delay, and with a limited rate. It takes root."""
     for delay_ms in (0, DELAY_MS):
         _compare(settings, report, delay_ms)
+    slow_link(settings, report)
+
+
+def slow_link(settings: Settings, report: Report) -> None:
+    """The last part of `hosts`: a link on which exchanging takes as long as computing."""
+    report.say("### With a limited rate")
+    if obstacle := network.obstacle():
+        report.say(f"Skipped, because {obstacle}.")
+        return
+    names = settings.chosen(("alone", "ddp", "zero-redundancy", "zerorng", "zerorng-overlap"), report)
+    (alone,) = race([Entry("alone", settings.workload())], rounds=1, steps=1 if settings.small else 7)
+    rate = 4 * alone.parameters / (alone.median_ms / 1000)
+    report.say(f"Each host sends at most {8 * rate / 1e9:.2f} Gbit/s, so DDP's bytes take {alone.median_ms:.0f} ms.")
+    with network.two_hosts() as pair:
+        pair.limit(rate)
+        entries = [Entry(name, settings.workload(), lead_in=name == "zerorng-overlap") for name in names]
+        results = dict(zip(names, settings.race(entries, report, 16, 1, partial(_torchrun, pair)), strict=True))
+    table(results, report)
+    if {"ddp", "zerorng", "zerorng-overlap"} <= results.keys():
+        ratio = paired.ratio(results["zerorng-overlap"], results["ddp"])
+        report.target("at most 0.8 of DDP's step, with `overlap_gather`", f"{ratio:.2f}", ratio.value <= 0.8)
+        saved = paired.overhead_ms(results["zerorng"], results["zerorng-overlap"])
+        hidden = paired.Estimate(*(ms / (alone.median_ms / 2) for ms in dataclasses.astuple(saved)))
+        report.target("80% of the gather's time on the link is hidden", f"{hidden:.0%}", hidden.value >= 0.8)
+
+
+def traffic(settings: Settings, report: Report) -> None:
+    """Bytes between two hosts against DDP's, with one exchange a step, in FP32 and bf16. It takes root."""
+    if obstacle := network.obstacle():
+        report.say(f"Skipped, because {obstacle}.")
+        return
+    rows = []
+    for dtype, passes, most in (
+        ("float32", 1, 1.01),
+        ("bfloat16", 1, 1.01),
+        ("float32", 4, 1.01),
+        ("bfloat16", 4, 1.5),
+    ):
+        workload = settings.workload(dtype=dtype, microbatches=passes, tokens=2)
+        with network.two_hosts() as pair:
+            entries = [Entry(name, workload) for name in ("ddp", "zerorng-per-exchange")]
+            ddp, ours = settings.race(entries, report, 1, 2, partial(_torchrun, pair))
+        ratio = ours.wire_bytes() / ddp.wire_bytes()
+        rows.append([dtype, passes, *(f"{each.wire_bytes() / each.parameters:.3f}" for each in (ddp, ours))])
+        report.target(f"at most {most} of DDP's, for {passes} in {dtype}", f"{ratio:.3f}", round(ratio, 2) <= most)
+    report.table(["weights", "passes a rank", "DDP, bytes a parameter", "zerorng"], rows)
 
 
 def _compare(settings: Settings, report: Report, delay_ms: float) -> None:

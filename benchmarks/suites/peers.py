@@ -50,17 +50,19 @@ def bf16(settings: Settings, report: Report) -> None:
 
 def accumulate(settings: Settings, report: Report) -> None:
     """With 4 micro-batches a rank."""
-    names = (*EVERYONE, "zerorng-no-sync")
+    names = (*EVERYONE, "zerorng-no-sync", "zerorng-per-exchange")
     results = _compare(settings, report, settings.workload(microbatches=4), rounds=8, steps=1, names=names)
     report.say("Peers use `no_sync`, except DeepSpeed, whose ZeRO-2 refuses it. Plain zerorng uses `microbatches`.")
-    for ours in names[-2:]:
+    for ours in names[-3:-1]:
         ahead(results, ours, PEERS, "every peer", report)
+    ahead(results, names[-1], ("ddp",), "DDP", report, most=0.95)
 
 
 def tiny(settings: Settings, report: Report) -> None:
     """With 2,000 tiny tensors, where Python's cost per parameter rules."""
     workload = settings.workload(tiny_tensors=40 if settings.small else 2000, tokens=8)
-    ahead(_compare(settings, report, workload, rounds=40, steps=1), "zerorng", PEERS, "every peer", report)
+    results = _compare(settings, report, workload, rounds=40, steps=1)
+    ahead(results, "zerorng", PEERS, "every peer", report, most=0.85)
 
 
 def heavy(settings: Settings, report: Report) -> None:
@@ -75,14 +77,18 @@ def single(settings: Settings, report: Report) -> None:
     ahead(results, "zerorng", ("fused",), CONTENDERS["fused"].label, report)
 
 
-def ahead(results: Results, ours: str, rivals: tuple[str, ...], whom: str, report: Report, where: str = "") -> None:
-    """The target that `ours` beats the fastest of those `rivals` that ran."""
+def ahead(
+    results: Results, ours: str, rivals: tuple[str, ...], whom: str, report: Report, where: str = "", most: float = 1
+) -> None:
+    """The target that `ours` beats the fastest of those `rivals` that ran, in at `most` that part of its time."""
     present = [name for name in rivals if name in results]
     if ours in results and present:
         ratios = {name: paired.ratio(results[ours], results[name]) for name in present}
         best = max(present, key=lambda name: ratios[name].value)
         measured = f"{ratios[best]:.2f} of the step of {CONTENDERS[best].label}{_absent(results, rivals)}"
-        report.target(f"{CONTENDERS[ours].label} is ahead of {whom}{where}", measured, ratios[best].value <= 1)
+        margin = f" by {1 - most:.0%}" if most < 1 else ""
+        wanted = f"{CONTENDERS[ours].label} is ahead of {whom}{margin}{where}"
+        report.target(wanted, measured, ratios[best].value <= most)
 
 
 def table(results: Results, report: Report, **more_columns: dict[str, str]) -> None:

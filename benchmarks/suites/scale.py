@@ -11,7 +11,7 @@ from benchmarks.report import Report, spread
 from benchmarks.settings import Settings
 
 TRANSPORTS = ("shared_memory", "sockets", "process_group")
-_LINEAR = 1.1  # The cost a parameter may rise by this factor, for noise.
+_LINEAR = 1.05  # The cost a parameter may rise by this factor, for noise.
 
 
 def scale(settings: Settings, report: Report) -> None:
@@ -40,7 +40,7 @@ def _parameters(settings: Settings, report: Report) -> None:
     for what, values in (("time", costs), ("memory", [result.peak_per_parameter for result in results])):
         ratio = max(values[1:]) / values[0]
         measured = f"at most {ratio:.2f} times the smallest model's, a parameter"
-        report.target(f"{what} grows linearly, to within 10%", measured, ratio <= _LINEAR)
+        report.target(f"{what} grows linearly, to within 5%", measured, ratio <= _LINEAR)
 
 
 def _ranks(settings: Settings, report: Report) -> None:

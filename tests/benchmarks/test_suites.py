@@ -53,7 +53,7 @@ def test_step_compares_like_with_like(tmp_path):
 @pytest.mark.parametrize(
     "suite, contenders",
     [
-        ("accumulate", ["fsdp2", "zerorng", "zerorng-no-sync"]),
+        ("accumulate", ["fsdp2", "zerorng", "zerorng-no-sync", "zerorng-per-exchange"]),
         ("bf16", ["ddp", "zerorng"]),
         ("tiny", ["ddp", "zerorng"]),
         ("single", ["fused", "zerorng"]),
@@ -128,3 +128,14 @@ def test_torchrun_starts_two_nodes_across_the_delay_line():
     assert result.median_ms >= 50  # No step can beat one round trip.
     left = subprocess.run(["ip", "netns", "list"], capture_output=True, text=True, check=True).stdout
     assert not any(name in left for name in pair.names)
+
+
+def test_a_limited_link_slows_a_step_whose_gather_overlaps():
+    if obstacle := network.obstacle():
+        pytest.skip(obstacle)
+    entry = Entry("zerorng-overlap", Workload(1, 256, 64, 8), lead_in=1)
+    with network.two_hosts() as pair:
+        pair.limit(2e7)
+        (result,) = race([entry], 1, 2, lambda entry: hosts._torchrun(pair, entry))
+    assert result.wire_bytes(network.HEADER_BYTES) == pytest.approx(4 * result.parameters, rel=0.02)
+    assert len(result.step_ms) == 2 and sum(result.step_ms) / 1000 >= 4 * result.parameters / 2e7

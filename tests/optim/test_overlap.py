@@ -138,6 +138,19 @@ def written(model):
     return []
 
 
+def scripted(model):
+    code = "def read(weight, listed: List[Tensor]):\n    return torch.cat([weight.sum(0)] + listed)\n"
+    found = torch.jit.CompilationUnit(code).read(model.first.weight, [model.attention.linear1.bias])
+    assert found.requires_grad
+    return [found]
+
+
+def lent(model):
+    borrower = torch.empty(0)
+    borrower.data = model.first.weight
+    return [borrower.clone()]
+
+
 def replayed(model):
     """A graph reads at the addresses that it recorded."""
     with contextlib.suppress(Exception):  # There is no CUDA here.
@@ -172,6 +185,10 @@ READS = {
         lambda weights: torch.func.functional_call(model.borrowed, weights, torch.ones(131)).square().sum()
     )(dict(model.borrowed.named_parameters())).values(),
     "traced": lambda model: [model.traced[0](torch.ones(131))],
+    "scripted": scripted,
+    "lent": lent,
+    "wrapped": lambda model: [nn.Parameter(model.first.weight), nn.Parameter(model.norm.bias, requires_grad=False)],
+    "dlpack": lambda model: [torch.utils.dlpack.from_dlpack(model.first.weight.detach()).clone()],
     "thread": in_a_thread,
     "worker": in_a_worker,
     "graph": replayed,
@@ -186,7 +203,7 @@ def read_after_each_step(kind, **options):
         model.traced = [torch.jit.trace(model.borrowed, torch.ones(131))] if name == "traced" else []
         loss_of(model, name, rank()).backward()
         optimizer.step(), optimizer.zero_grad(), model.zero_grad()
-        assert len(guards.guarded) == (19 if options["overlap_gather"] else 0)
+        assert len(guards.guarded) == (19 if options["overlap_gather"] else 0), name
         assert (model.first.weight.shape, model.first.weight.dtype) == ((131, 7), torch.float32)
         values = list(read(model))
         assert {type(value) for value in values} <= {torch.Tensor, nn.Parameter}
@@ -278,10 +295,16 @@ def test_compiled_code_is_right_and_is_not_compiled_at_every_step():
         assert how != "layers" or left[1:] == [2] * 5, "compiled layers overlap too"
 
 
+def moved_to_an_array(param):
+    array = param.detach().numpy().copy()
+    param.data = torch.from_numpy(array)
+    return torch.from_numpy(array)
+
+
 @on_ranks(2)
 def test_a_weight_with_an_alias_is_waited_for_in_the_step_and_told():
     aliases = [lambda p: p.data, lambda p: p[3:], lambda p: torch.from_numpy(p.detach().numpy()), torch.Tensor.detach]
-    for alias in aliases:
+    for alias in [*aliases, moved_to_an_array]:
         model = stack()
         kept = alias(model[2].weight)
         with held_back(), warnings.catch_warnings(record=True) as told:
@@ -289,20 +312,6 @@ def test_a_weight_with_an_alias_is_waited_for_in_the_step_and_told():
             check = lambda _: assert_same_everywhere(digest([kept]))  # noqa: B023, E731
             train(model, after_step=check, overlap_gather=True)
         assert rank() or ["waits for '2.weight'" in str(each.message) for each in told] == [True]
-
-
-@on_ranks(2)
-def test_code_that_goes_round_python_raises_with_the_cure():
-    scripted = torch.jit.CompilationUnit("def total(weight):\n    return weight.sum()").total
-
-    def read(optimizer):
-        weight = optimizer.param_groups[0]["params"][2]
-        with pytest.raises(RuntimeError, match=r"'1\.weight' was still being gathered.*view_as"):
-            scripted(weight)
-        assert_same_everywhere(scripted(weight.view_as(weight)).item())
-
-    with held_back():
-        train(stack(), after_step=read, overlap_gather=True)
 
 
 @pytest.mark.parametrize("partition", ["elements", "tensors", "none"])

@@ -55,6 +55,7 @@ class Programs(RuleBasedStateMachine):
                 self.play("read_gradients", which, self.everyone)
             if self.oracle.recipes[which].kind != "sgd":
                 self.play("read_state", which, self.some_ranks())
+        self.play("read_weights")
         if self.oracle.setup.knows_model and self.oracle.spare_is_sure:
             self.play("read_spare_gradients")
         self.outcomes[judge(self.oracle)] += 1
@@ -77,6 +78,7 @@ class Programs(RuleBasedStateMachine):
             "nonfinite": self.pick(None, None, None, "raise"),
             "partition": self.pick(None, None, None, None, "tensors", "none"),
             "check_every": self.pick(None, None, None, 2),
+            "overlap_gather": self.sometimes(0.3),
         }
         kind = self.pick("sgd", "sgd", "momentum", *RECIPES)
         return Recipe(kind, {k: v for k, v in options.items() if v}, is_foreign=self.sometimes(0.12))
@@ -167,7 +169,7 @@ class Programs(RuleBasedStateMachine):
             self.clear_everything()
         plans = self.passes([self.pick(1, 1, 1, 1, 0, 2) for _ in range(self.random.randint(1, 5))])
         tokens = [self.pick(0, 1, 2, 3) for _ in plans] if self.sometimes(0.4) else None
-        self.play("loop", plans, tokens, self.some_optimizers() if self.sometimes(0.2) else ())
+        self.play("loop", plans, tokens, self.some_optimizers() if self.sometimes(0.2) else (), self.pick(1, 1, 2, 3))
 
     @rule()
     def join(self):

@@ -90,7 +90,7 @@ class Oracle(Player):
             is_regular &= not any(set(plan.layers) & set(self.spare()) and (no_sync or not its) for plan, its in pairs)
         self.sight.backward(reached, {name for which in no_sync for name in self.names(which)}, is_regular)
 
-    def loop(self, plans_by_index, tokens=None, no_sync=()):
+    def loop(self, plans_by_index, tokens=None, no_sync=(), per_exchange=1):
         divisor = (sum(tokens) or 1) if tokens else len(plans_by_index)
         for index, plans in enumerate(plans_by_index):
             for plan in plans:
@@ -126,13 +126,14 @@ class Oracle(Player):
                 param.grad = gradient
         elif options.get("nonfinite") == "raise":
             raise RuntimeError(NONFINITE)
-        return {"norm": norm, "skipped": not math.isfinite(norm), "weights": self.read_weights()}
+        return {"norm": norm, "skipped": not math.isfinite(norm), "weights": self.weights_after_step(which)}
 
     def scaler_step(self, which):
         self.scale(which, 0.5, "mul_")
         if not all(self.weights[name].grad.isfinite().all() for name in self.with_gradient(which)):
             return {"scale": 1.0, "weights": self.read_weights()}
-        return {"scale": 2.0, "weights": self.step(which)["weights"]}
+        self.step(which)
+        return {"scale": 2.0, "weights": self.read_weights()}
 
     def forget_spare_gradients(self):
         super().forget_spare_gradients()

@@ -178,6 +178,10 @@ class Player:
     def read_weights(self):
         return {name: self.weights[name] for name in self.names()}
 
+    def weights_after_step(self, which):
+        """An overlapped gather is left for the next operation to meet."""
+        return {} if self.recipes[which].options.get("overlap_gather") else self.read_weights()
+
     def read_state(self, which, ranks):
         saved = self.optimizers[which].state_dict()
         names = self.names(which)
@@ -233,6 +237,8 @@ class Rank(Player):
     def build(self, which):
         name, defaults = RECIPES[self.recipes[which].kind]
         options = self.recipes[which].options | ({"model": self.model} if self.setup.knows_model else {})
+        if options.get("overlap_gather"):
+            options.setdefault("model", [])
         if self.recipes[which].is_foreign:
             kind = type(name, (getattr(torch.optim, name),), {"__module__": __name__})
             return zerorng.ShardedOptimizer(self.param_groups(which), kind, **defaults, **options, timeout=TIMEOUT_S)
@@ -245,8 +251,8 @@ class Rank(Player):
             for plan in plans_by_rank[self.rank]:
                 self.model.run(plan)
 
-    def loop(self, plans_by_index, tokens=None, no_sync=()):
-        loop = zerorng.microbatches(len(plans_by_index))
+    def loop(self, plans_by_index, tokens=None, no_sync=(), per_exchange=1):
+        loop = zerorng.microbatches(len(plans_by_index), per_exchange=per_exchange)
         with contextlib.ExitStack() as stack:
             for which in no_sync:
                 stack.enter_context(self.optimizers[which].no_sync())
@@ -269,7 +275,7 @@ class Rank(Player):
     def step(self, which):
         self.optimizers[which].step()
         report = self.optimizers[which].last_step
-        return {"norm": report.grad_norm, "skipped": report.skipped, "weights": self.read_weights()}
+        return {"norm": report.grad_norm, "skipped": report.skipped, "weights": self.weights_after_step(which)}
 
     def read_gradients(self, which, ranks):
         if self.rank in ranks:

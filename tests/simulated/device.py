@@ -23,6 +23,8 @@ def install(library):
     if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):  # as in torch 2.8
         _libraries.append(torch.library.Library("_", "IMPL"))
         _libraries[-1].fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
+    _libraries.append(torch.library.Library("aten", "IMPL"))  # torch's rule for `.data =` knows CUDA, but not this.
+    _libraries[-1].impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")
 
 
 def _device_module():

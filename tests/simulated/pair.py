@@ -40,12 +40,13 @@ class Pair:
     SGD is the default, because Adam hides a gradient of the wrong scale.
     """
 
-    def __init__(self, name="SGD", hyper=None, model=None, **options):
+    def __init__(self, name="SGD", hyper=None, model=None, names_model=False, **options):
         zerorng.init(7, device=DEVICE)
         self.plain_model = mlp() if model is None else model
         self.model = copy.deepcopy(self.plain_model).to(DEVICE)
         self.masters = [param.detach().to(torch.float32, copy=True) for param in self.plain_model.parameters()]
         self.options = {"max_chunk_bytes": 4000, "timeout": 60} | options
+        self.options |= {"model": self.model} if names_model else {}
         hyper = hyper or {"lr": 0.1, "momentum": 0.5}
         self.optimizer = getattr(zerorng.optim, name)(self.model.parameters(), **hyper, **self.options)
         self.plain = getattr(torch.optim, name)(self.masters, **hyper)

@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 
 from tests.simulated import test_optimizer as scenarios
+from tests.simulated import test_overlap as overlapped
 from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated, run_simulated
 from tests.simulated.watch import take_races
 from zerorng._grads.pending import PendingGrad
 from zerorng._ops import fast_paths
-from zerorng.comm import _streams
+from zerorng.comm import _background, _streams
 from zerorng.comm._streams import Loan, SideStream, side_stream
 
 
@@ -26,15 +27,15 @@ def skipping(owner, name, when=lambda *_: True):
     return mock.patch.object(owner, name, lambda *args: None if when(*args) else original(*args))
 
 
-def within(name, patch):
-    """A patch under which `patch` holds during calls of a method of `SideStream`."""
-    original = getattr(SideStream, name)
+def within(name, patch, owner=SideStream):
+    """A patch under which `patch` holds during calls of a method of `owner`."""
+    original = getattr(owner, name)
 
     def method(*args):
         with patch():
             return original(*args)
 
-    return mock.patch.object(SideStream, name, method)
+    return mock.patch.object(owner, name, method)
 
 
 def is_for_gradients(stream):
@@ -48,6 +49,10 @@ def is_on_the_device(work, *_):
 
 def borrow_from_nobody(stream, tensor, borrow=SideStream.borrow):
     return Loan(borrow(stream, tensor).tensor, mock.Mock())
+
+
+def wait_alone(arrival):
+    torch.accelerator.current_stream().wait_event(arrival._event)
 
 
 def with_no_fast_path(scenario):
@@ -98,6 +103,18 @@ MUTANTS = {
     "a chunk's buffer is not recorded": (
         lambda: skipping(torch.Tensor, "record_stream", lambda tensor, _: tensor.dtype is torch.uint8),
         scenarios.test_buffers_that_are_dropped_with_work_queued,
+    ),
+    "an overlapped gather does not wait for the update": (
+        lambda: within("begin", lambda: skipping(SideStream, "wait_for_current"), _background.Background),
+        overlapped.test_two_steps_with_no_forward_pass_between,
+    ),
+    "a weight's reader does not wait for its gather": (
+        lambda: skipping(_background._OnStream, "wait"),
+        overlapped.test_two_steps_with_no_forward_pass_between,
+    ),
+    "only a weight's first reader waits for its gather": (
+        lambda: mock.patch.object(_background._OnStream, "wait", wait_alone),
+        overlapped.test_readers_on_other_streams,
     ),
     "no stream waits for a collective": (
         lambda: skipping(dist.Work, "wait", is_on_the_device),

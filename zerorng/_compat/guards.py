@@ -1,13 +1,15 @@
 """Tensors whose values are still on their way. The first use of one waits for them.
 
-A guarded tensor keeps its identity, but has another class and no memory. The class catches every use from Python,
-waits, and puts both back. Code that goes round it, such as TorchScript, finds a storage that raises.
+A guarded tensor keeps its identity, but has another class, another dispatch key and no memory. The class catches every
+use from Python, and the key every operator that C++ calls. Either waits, and puts all three back. C++ that goes round
+both finds no memory, and so can't read an old value.
 """
 
 from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -17,9 +19,12 @@ import torch
 from zerorng._compat.compiler import never_compile
 from zerorng._compat.forward_passes import unobserved
 from zerorng._compat.operators import tensors_in
-from zerorng._compat.tensors import local_tensor, without_subclass_functions
+from zerorng._compat.tensors import local_tensor, no_torch_function, without_subclass_functions
 
 _set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+# It comes before autograd. Only the discontinued torchdistx has used it, also for tensors that get their values later.
+_KEY = "DeferredInit"
+_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))  # type: ignore[attr-defined]
 # Attributes and methods that don't involve the values.
 _WITHOUT_VALUES = frozenset(
     (
@@ -42,20 +47,29 @@ guarded: dict[int, _Guard] = {}  # By the id of each of a guard's tensors.
 _lock = threading.RLock()  # It is never held during a wait.
 
 
-def stand_in_for(tensor: torch.Tensor, error: str) -> torch.Tensor:
-    """A tensor of the same layout, whose storage has no memory and raises `error` at any access."""
-    stand_in = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    storage = stand_in.untyped_storage()
-    storage.resize_(0)
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, error)
-    return stand_in
+class _StandIn(torch.Tensor):
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:
+        raise NotImplementedError(f"A guarded weight's stand-in has no values for {operator}.")
+
+
+def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same layout, with the key and no memory."""
+    _catch_operators()
+    kind = {"dtype": tensor.dtype, "device": tensor.device, "_extra_dispatch_keys": _KEYS}
+    with torch.inference_mode(False):
+        made: torch.Tensor = torch.Tensor._make_wrapper_subclass(_StandIn, tensor.shape, tensor.stride(), **kind)  # type: ignore[arg-type]
+    torch._C._set_throw_on_mutable_data_ptr(made)
+    return made
 
 
 def guard(param: torch.Tensor, stand_in: torch.Tensor, wait: Callable[[], None]) -> None:
     """Have the next use of `param` call `wait` first. If that raises, the guard stays."""
     local = local_tensor(param)
     made = _Guard((param,) if local is param else (param, local), local.detach(), wait)
-    with _lock, torch._C.DisableTorchFunction():
+    with _lock, unobserved(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
         for tensor in made.tensors:
             guarded[id(tensor)] = made
             tensor.__class__ = _guarding(type(tensor))
@@ -82,7 +96,7 @@ def drop(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def _restore(found: _Guard) -> None:
-    with _lock, unobserved(), torch.inference_mode(False):
+    with _lock, torch.inference_mode(False), unobserved(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
         if guarded.get(id(found.tensors[0])) is found:
             _set_data(found.tensors[-1], found.values)
             for tensor in reversed(found.tensors):
@@ -103,6 +117,32 @@ def _before_use(cls: type, function: Any, types: Any, args: Any = (), kwargs: An
     return function(*args, **(kwargs or {}))
 
 
+@functools.cache
+def _catch_operators() -> torch.library.Library:
+    def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        used = list(tensors_in((args, kwargs)))
+        release(used)
+        if any(torch._C._dispatch_keys(tensor).has(_KEYS.highestPriorityTypeId()) for tensor in used):
+            raise RuntimeError(
+                f"With overlap_gather=True, {operator} got an alias that C++ code made of a weight that was still "
+                "being gathered. Pass that code `weight.view_as(weight)`, which waits, or leave out overlap_gather."
+            )
+        return operator(*args, **kwargs)
+
+    never_compile(fallback)
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(fallback, _KEY)
+    return library
+
+
+def _detach(self: torch.Tensor) -> torch.Tensor:
+    """`nn.Parameter(weight)` takes a guarded weight for a subclass, whose `detach` must keep its type."""
+    release([self])
+    detached = self.detach() if not hasattr(type(self), "_unguarded") else torch.Tensor.detach(self)
+    is_wrapped = type(self) is torch.nn.Parameter and sys._getframe(1).f_code is torch.nn.Parameter.__new__.__code__
+    return torch.nn.Parameter(detached, requires_grad=False) if is_wrapped else detached
+
+
 def _after_release(name: str) -> Callable[..., Any]:
     """For methods that look at the tensor's type before they use it."""
 
@@ -117,7 +157,7 @@ def _after_release(name: str) -> Callable[..., Any]:
 def _guarding(kind: type) -> type:
     never_compile(_before_use)
     members = {name: _after_release(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
-    members |= {"__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
+    members |= {"detach": _detach, "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
     own = {"__slots__": (), "__module__": kind.__module__, "__torch_function__": classmethod(_before_use)}
     return type(kind)(kind.__name__, (kind,), {**members, **own, "_unguarded": kind})  # type: ignore[misc,no-any-return]
 

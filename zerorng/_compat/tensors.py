@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -101,12 +100,16 @@ def has_no_alias(tensor: torch.Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)  # The second user is `storage`.
 
 
-def alias_count(tensor: torch.Tensor) -> float:
-    """How many other tensors share a plain one's memory; infinity if an array or another process may."""
+def alias_count(tensor: torch.Tensor) -> int:
+    """How many other tensors, or arrays made from them, share a plain one's memory."""
     storage = tensor.untyped_storage()
-    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
-        return math.inf
     return int(torch._C._storage_Use_Count(storage._cdata)) - 2  # The second user is `storage`.
+
+
+def is_surely_private(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor's memory is known not to be an array's, a file's or another process's."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())  # A `numpy()` ends the first too.
 
 
 def shares_memory(tensor: torch.Tensor, plain: torch.Tensor) -> bool:

@@ -73,5 +73,5 @@ def quick_checksum(tensor: torch.Tensor) -> str | None:
 
 
 def _checksum(param: torch.Tensor) -> str:
-    local = local_tensor(param).detach().cpu()
+    local = local_tensor(param).detach().to("cpu", copy=True)  # `numpy()` would mark its memory as lent for good.
     return f"{tuple(local.shape)}{zlib.crc32(as_bytes(local).numpy().data)}"

@@ -40,6 +40,8 @@ class ParamGather:
         self._addresses += [-1] * len(new)
         self._has_dtensors = any(map(is_dtensor, self._tensors))
         self.table.grow(len(self._tensors))
+        if self._overlap is not None:
+            self._overlap.extend(new)
 
     def replace_params(self, params: ParamTable) -> None:
         """Take the same parameters in new shapes."""

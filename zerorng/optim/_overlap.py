@@ -11,7 +11,7 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat import guards, native_readers
-from zerorng._compat.tensors import alias_count, local_tensor
+from zerorng._compat.tensors import alias_count, is_surely_private, local_tensor
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import ParamTable, ShardedParam, as_real
 from zerorng._messages import warn
@@ -20,14 +20,9 @@ from zerorng.comm._background import Arrival, Background
 
 _WHAT = "the gather of parameters"
 _MOST_STAGES = 32  # Each ends with the link idle for a moment.
-_UNSEEN = (
-    "With overlap_gather=True, {} was still being gathered when code outside Python read it, such as a TorchScript "
-    "function or a C++ extension outside the weight's own module. Pass that code `weight.view_as(weight)`, which waits "
-    "for the weight, or leave out overlap_gather."
-)
 _ALIASED = (
     "With overlap_gather=True, step() still waits for {} and all that the forward pass uses before it, because "
-    "something else shares its memory: a view, an array, or a kept `.data`, `.detach()` or `state_dict()`. Keep the "
+    "something else shares its memory: a view, an array, a file, or a kept `.data` or `state_dict()`. Keep the "
     "parameter itself or a clone in its place, or leave out overlap_gather."
 )
 
@@ -52,16 +47,21 @@ class Overlap:
         self._background = Background(comms.data, comms.device, comms.stream)
         self._plans = _ops.LaunchCache()
         self._stand_ins: dict[int, torch.Tensor] = {}
+        self._private: dict[int, int] = {}  # By parameter: an address at which its memory was seen to be torch's own.
         self._guarded: list[torch.Tensor] = []
         self._last: Arrival | None = None
         self._has_warned = False
         native_readers.install()
 
+    def extend(self, new: ParamTable) -> None:
+        for param in new:
+            self._has_private_memory(param)
+
     def start(self, params: ParamTable, chunks: list[Chunk], update: _ops.Update | None, staged: list[int]) -> None:
         """Apply `update`, and return while the parameters arrive. For the `staged` ones the table has a copy."""
         stages, own = self._plans.get(tuple(chunks), partial(_plan, chunks, self._comms.data.group_rank))
         in_copies, ending = set(staged), [params[index] for stage in stages for index in stage.ending]
-        aliased = [param for param in ending if _is_aliased(param, is_staged=param.index in in_copies)]
+        aliased = [param for param in ending if self._is_aliased(param, is_staged=param.index in in_copies)]
         stand_ins = {param.index: self._stand_in(param) for param in ending}
         if update is not None and self._comms.device.type != "cpu":  # One launch, which is planned once.
             update.apply(own)
@@ -109,10 +109,21 @@ class Overlap:
             if not self._comms.data.endpoint.closed:  # Else the program has heard of it, and is starting anew.
                 raise
 
+    def _is_aliased(self, param: ShardedParam, *, is_staged: bool) -> bool:
+        """Whether its memory can be read in some way that no guard covers. The table's own aliases don't count."""
+        in_table = 0 if is_staged else 2 if param.dtype.is_complex else 1
+        return alias_count(local_tensor(param.tensor)) > in_table or not self._has_private_memory(param)
+
+    def _has_private_memory(self, param: ShardedParam) -> bool:
+        local = local_tensor(param.tensor)
+        if self._private.get(param.index) != local.data_ptr() and is_surely_private(local):
+            self._private[param.index] = local.data_ptr()
+        return self._private.get(param.index) == local.data_ptr()
+
     def _stand_in(self, param: ShardedParam) -> torch.Tensor:
         local, made = local_tensor(param.tensor), self._stand_ins.get(param.index)
         if made is None or made.shape != local.shape or made.stride() != local.stride():
-            made = self._stand_ins[param.index] = guards.stand_in_for(local, _UNSEEN.format(param.name))
+            made = self._stand_ins[param.index] = guards.stand_in_for(local)
         return made
 
 
@@ -122,11 +133,7 @@ def _plan(chunks: list[Chunk], group_rank: int) -> tuple[list[_Stage], _ops.Int6
     runs = [forward[start : start + length] for start in range(0, len(forward), length)]
     own = [np.concatenate([chunk.pieces_of(group_rank) for chunk in run]) for run in runs]
     stages = [_Stage(run, pieces, []) for run, pieces in zip(runs, own, strict=True)]
-    for index, stage in {index: stage for stage in stages for chunk in stage.chunks for index in chunk.indices}.items():
-        stage.ending.append(index)
+    last_stages = {index: stage for stage in stages for chunk in stage.chunks for index in chunk.indices}
+    for index, last in last_stages.items():
+        last.ending.append(index)
     return stages, np.concatenate(own)
-
-
-def _is_aliased(param: ShardedParam, *, is_staged: bool) -> bool:
-    """Whether its memory can be read in some way that no guard covers. The table's own aliases don't count."""
-    return alias_count(local_tensor(param.tensor)) > (0 if is_staged else 2 if param.dtype.is_complex else 1)
