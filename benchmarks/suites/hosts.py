@@ -64,12 +64,8 @@ def traffic(settings: Settings, report: Report) -> None:
         report.say(f"Skipped, because {obstacle}.")
         return
     rows = []
-    for dtype, passes, most in (
-        ("float32", 1, 1.01),
-        ("bfloat16", 1, 1.01),
-        ("float32", 4, 1.01),
-        ("bfloat16", 4, 1.5),
-    ):
+    for passes, dtype in itertools.product((1, 4), ("float32", "bfloat16")):
+        most = 1.5 if (passes, dtype) == (4, "bfloat16") else 1.01  # A run is added up, and so sent, in FP32.
         workload = settings.workload(dtype=dtype, microbatches=passes, tokens=2)
         with network.two_hosts() as pair:
             entries = [Entry(name, workload) for name in ("ddp", "zerorng-per-exchange")]

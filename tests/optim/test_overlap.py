@@ -311,7 +311,7 @@ def test_a_weight_with_an_alias_is_waited_for_in_the_step_and_told():
             warnings.simplefilter("always")
             check = lambda _: assert_same_everywhere(digest([kept]))  # noqa: B023, E731
             train(model, after_step=check, overlap_gather=True)
-        assert rank() or ["waits for '2.weight'" in str(each.message) for each in told] == [True]
+        assert rank() or ["for parameter '2.weight'" in str(each.message) for each in told] == [True]
 
 
 @pytest.mark.parametrize("partition", ["elements", "tensors", "none"])

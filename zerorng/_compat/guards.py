@@ -19,12 +19,12 @@ import torch
 from zerorng._compat.compiler import never_compile
 from zerorng._compat.forward_passes import unobserved
 from zerorng._compat.operators import tensors_in
-from zerorng._compat.tensors import local_tensor, no_torch_function, without_subclass_functions
+from zerorng._compat.tensors import Inert, local_tensor, without_subclass_functions
 
 _set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 # It comes before autograd. Only the discontinued torchdistx has used it, also for tensors that get their values later.
 _KEY = "DeferredInit"
-_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))  # type: ignore[attr-defined]
+_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))  # type: ignore[arg-type]
 # Attributes and methods that don't involve the values.
 _WITHOUT_VALUES = frozenset(
     (
@@ -47,20 +47,12 @@ guarded: dict[int, _Guard] = {}  # By the id of each of a guard's tensors.
 _lock = threading.RLock()  # It is never held during a wait.
 
 
-class _StandIn(torch.Tensor):
-    __torch_function__ = no_torch_function
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError(f"A guarded weight's stand-in has no values for {operator}.")
-
-
 def stand_in_for(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor of the same layout, with the key and no memory."""
     _catch_operators()
     kind = {"dtype": tensor.dtype, "device": tensor.device, "_extra_dispatch_keys": _KEYS}
     with torch.inference_mode(False):
-        made: torch.Tensor = torch.Tensor._make_wrapper_subclass(_StandIn, tensor.shape, tensor.stride(), **kind)  # type: ignore[arg-type]
+        made: torch.Tensor = torch.Tensor._make_wrapper_subclass(Inert, tensor.shape, tensor.stride(), **kind)  # type: ignore[arg-type]
     torch._C._set_throw_on_mutable_data_ptr(made)
     return made
 
@@ -159,7 +151,7 @@ def _guarding(kind: type) -> type:
     members = {name: _after_release(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
     members |= {"detach": _detach, "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
     own = {"__slots__": (), "__module__": kind.__module__, "__torch_function__": classmethod(_before_use)}
-    return type(kind)(kind.__name__, (kind,), {**members, **own, "_unguarded": kind})  # type: ignore[misc,no-any-return]
+    return type(kind)(kind.__name__, (kind,), {**members, **own, "_unguarded": kind})
 
 
 def _before_fork() -> None:

@@ -28,7 +28,7 @@ def storageless_like(cls: type, layout: torch.Tensor, device: torch.device) -> A
 def take_layout(tensor: torch.Tensor, layout: torch.Tensor) -> None:
     """Give a `storageless` tensor another shape, strides and dtype."""
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableTorchDispatch():
-        torch._C.TensorBase.data.__set__(tensor, storageless_like(_Inert, layout, tensor.device))  # type: ignore[attr-defined]
+        torch._C.TensorBase.data.__set__(tensor, storageless_like(Inert, layout, tensor.device))  # type: ignore[attr-defined]
 
 
 def take_storage(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -68,14 +68,14 @@ def assign_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         return
     # Only the assignment compares the dtypes, so the gradient has the tensor's for that long.
     with torch.inference_mode(False), torch._C._DisableTorchDispatch():
-        own, passing = (storageless(_Inert, grad.shape, each.dtype, grad.device) for each in (grad, tensor))
+        own, passing = (storageless(Inert, grad.shape, each.dtype, grad.device) for each in (grad, tensor))
         set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
         set_data(grad, passing)
         tensor.grad = grad
         set_data(grad, own)
 
 
-class _Inert(torch.Tensor):
+class Inert(torch.Tensor):
     """A wrapper subclass that supports no operation."""
 
     __torch_function__ = no_torch_function
