@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from zerorng import _ops as ops
+from zerorng._ops import compact
 
 Call = Callable[[], object]
 TINY_PIECES, TINY_NUMEL = 2000, 100
@@ -59,6 +60,17 @@ class Workload:
         update = ops.Update(rule, tables, np.array([row]), self.zeros, ops.Scale(3.0, 0.5))
         return functools.partial(update.apply, self.pieces)
 
+    def compact_update(self, bits: int) -> Call:
+        masters, *state = (ops.StateTable(self.count, self.device) for _ in range(3))
+        size, dtype = (compact.coded_bytes(self.numel), torch.uint8) if bits == 8 else (self.numel, BF16)
+        for index in range(self.count):
+            masters.put(index, torch.zeros(self.numel, dtype=getattr(torch, f"int{bits}"), device=self.device))
+            for table in state:
+                table.put(index, torch.zeros(size, dtype=dtype, device=self.device))
+        tables = ops.UpdateTables(self.table(BF16), self.table(), masters, tuple(state))
+        update = ops.Update(ops.ADAM, tables, np.array([ADAMW]), self.zeros, ops.Scale(3.0, 0.5))
+        return functools.partial(update.apply, self.pieces)
+
 
 # A kernel's name, the bytes that it moves for one element, and its call.
 KERNELS: list[tuple[str, int, Callable[[Workload], Call]]] = [
@@ -70,6 +82,8 @@ KERNELS: list[tuple[str, int, Callable[[Workload], Call]]] = [
     ("norm", 4, lambda work: work.sum_squares()),
     ("AdamW fp32", 28, lambda work: work.update(ops.ADAM, ADAMW, FP32)),
     ("AdamW bf16", 32, lambda work: work.update(ops.ADAM, ADAMW, BF16)),
+    ("AdamW bf16, 16 bits", 20, lambda work: work.compact_update(16)),
+    ("AdamW bf16, 8 bits", 14, lambda work: work.compact_update(8)),
     ("SGD momentum fp32", 20, lambda work: work.update(ops.SGD, SGD, FP32)),
 ]
 

@@ -18,8 +18,8 @@ struct Refusal {
 inline std::string text(const char* words) { return words; }
 inline std::string text(int64_t number) { return std::to_string(number); }
 inline std::string text(Dtype dtype) {
-    static const char* const names[] = {"nothing", "float16", "bfloat16", "float32", "float64"};
-    return uint64_t(dtype) < 5 ? names[int64_t(dtype)] : "an unknown dtype";
+    static const char* const names[] = {"nothing", "float16", "bfloat16", "float32", "float64", "int16", "int8", "uint8"};
+    return uint64_t(dtype) < 8 ? names[int64_t(dtype)] : "an unknown dtype";
 }
 
 template <class... Parts>

@@ -13,7 +13,7 @@ extern PyMethodDef piece_methods[];
 namespace zerorng {
 namespace {
 
-constexpr int kInterfaceVersion = 3;  // _INTERFACE_VERSION in zerorng/_ops/backend.py.
+constexpr int kInterfaceVersion = 4;  // _INTERFACE_VERSION in zerorng/_ops/backend.py.
 
 PyObject* built_for(PyObject*, PyObject*) {
     const Kernels& kernels = active_kernels();

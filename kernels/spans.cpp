@@ -20,6 +20,7 @@ namespace {
 namespace scalar {
 using Wide = Scalar<float>;
 #include "sum_loops.h"
+#include "compact_loops.h"
 #include "update_loops.h"
 }  // namespace scalar
 
@@ -28,6 +29,7 @@ ZERORNG_TARGET_BEGIN(ZERORNG_AVX2)
 namespace avx2 {
 using Wide = Avx2;
 #include "sum_loops.h"
+#include "compact_loops.h"
 #include "update_loops.h"
 }  // namespace avx2
 ZERORNG_TARGET_END
@@ -36,6 +38,7 @@ ZERORNG_TARGET_BEGIN(ZERORNG_AVX512)
 namespace avx512 {
 using Wide = Avx512;
 #include "sum_loops.h"
+#include "compact_loops.h"
 #include "update_loops.h"
 }  // namespace avx512
 ZERORNG_TARGET_END
@@ -44,6 +47,7 @@ ZERORNG_TARGET_END
 namespace neon {
 using Wide = Neon;
 #include "sum_loops.h"
+#include "compact_loops.h"
 #include "update_loops.h"
 }  // namespace neon
 #endif

@@ -11,9 +11,14 @@ constexpr int64_t kBlockNumel = 128;
 constexpr int64_t kLineBytes = 64;  // LINE_BYTES in zerorng/_ops/memory.py.
 constexpr int kMaxStateCount = 4;   // MAX_STATE_COUNT in zerorng/_ops/rules.py.
 
-enum class Dtype : int64_t { none, float16, bfloat16, float32, float64 };  // The codes of zerorng/_ops/tables.py.
+// The codes of zerorng/_ops/tables.py. Integers are compact state: see zerorng/_ops/compact.py.
+enum class Dtype : int64_t { none, float16, bfloat16, float32, float64, int16, int8, uint8 };
 
-constexpr int64_t itemsize(Dtype dtype) { return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : 2; }
+constexpr int64_t itemsize(Dtype dtype) {
+    return dtype == Dtype::float64 ? 8 : dtype == Dtype::float32 ? 4 : dtype >= Dtype::int8 ? 1 : 2;
+}
+constexpr bool is_remainder(Dtype master) { return master == Dtype::int16 || master == Dtype::int8; }
+constexpr bool is_compact(Dtype state) { return state == Dtype::bfloat16 || state == Dtype::uint8; }
 constexpr bool is_16_bit(Dtype dtype) { return dtype == Dtype::float16 || dtype == Dtype::bfloat16; }
 
 // A stretch of memory, as its first element. Its length travels beside it. Without a dtype it is absent.
@@ -71,19 +76,27 @@ struct ExactSum {
 };
 
 // One piece of an update. `master` is absent unless `param` has 16 bits, and so is the state that the rule doesn't use.
-// `grad` and `master` are float64 if `param` is, else float32. `State` in update_loops.h says what `state` holds.
+// The others are float64 if `param` is, else float32. In place of that, `master` may be a remainder, and `state` compact.
 struct Update {
     Span param, grad, master, state[kMaxStateCount];
     const double* coefficients;
     double divisor, clip;
+    int64_t base_gap = 0;    // For coded state: the bytes from the first code to the first base.
+    uint32_t first_draw = 0;  // What `mix` makes the first element's noise from.
 };
+
+// Chris Wellons's lowbias32.
+inline uint32_t mix(uint32_t word) {
+    word = (word ^ word >> 16) * 0x7feb352du;
+    word = (word ^ word >> 15) * 0x846ca68bu;
+    return word ^ word >> 16;
+}
 
 // A fused optimizer, as one instruction set runs it. zerorng/_ops/rules.py explains the fields.
 struct Rule {
     const char* name;
     int row_length, state_count;
     int (*state_used)(const double* coefficients);
-    Dtype (*state_dtype)(Dtype grad);
     void (*update)(const Update& update, int64_t begin, int64_t end);
 };
 

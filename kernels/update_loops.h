@@ -1,6 +1,6 @@
-// The fused updates. spans.cpp includes this once an instruction set, after sum_loops.h.
+// The fused updates. spans.cpp includes this once an instruction set, after the other loops.
 
-// One vector of each of a rule's state tables. This alone knows how their elements are stored: as the gradient's are.
+// One vector of each of a rule's state tables.
 template <class L, class T>
 class State {
   public:
@@ -18,16 +18,15 @@ class State {
     T* tables[kMaxStateCount];
 };
 
-inline Dtype state_dtype(Dtype grad) { return grad; }
-
 // A rule is a struct of its coefficients, in the order of its row in zerorng/_ops/rules.py. `step` takes one vector of
 // weights, and of gradients (already scaled, signed and decayed). It updates the state, and returns the new weights.
 
 template <class T>
 struct Adam {
-    T sign, l2, keep, blend, beta2, one_minus_beta2, correction, eps, step_size;
+    T sign, l2, keep, blend, beta2, one_minus_beta2, correction, eps, step_size, key;
 
     static constexpr int kStateCount = 2;
+    static bool is_signed(int k) { return k == 0; }
     int state_used() const { return kStateCount; }
 
     template <class L, class V>
@@ -44,9 +43,10 @@ struct Adam {
 
 template <class T>
 struct Sgd {
-    T sign, l2, momentum, one_minus_dampening, nesterov, first_step, lr;
+    T sign, l2, momentum, one_minus_dampening, nesterov, first_step, lr, key;
 
     static constexpr int kStateCount = 1;
+    static bool is_signed(int) { return true; }
     int state_used() const { return momentum != 0; }
 
     template <class L, class V>
@@ -103,12 +103,57 @@ void update_as(const Update& update, int64_t begin, int64_t end) {
     update_vectors<Scalar<T>, T, Stored>(update, row, done, end);
 }
 
+// Each tile is widened to float32 in the L1 cache, updated as any other, and narrowed again. `Rest` is a remainder's
+// type, or void.
+template <template <class> class Row, class Stored, class Rest>
+void update_compact(const Update& update, int64_t begin, int64_t end) {
+    constexpr int kStateCount = Row<float>::kStateCount;
+    Tile masters, moments[kStateCount], noise[2];
+    for (int64_t i = begin; i < end; i += kCompactNumel) {
+        const int count = int(std::min<int64_t>(kCompactNumel, end - i));
+        Update wide = update;
+        wide.param = update.param.from(i), wide.grad = update.grad.from(i), wide.master = update.master.from(i);
+        int16_t* bases[kStateCount] = {};
+        draw(noise[0], noise[1], update.first_draw + uint32_t(i), count);
+        for (int k = 0; k < kStateCount; ++k) {
+            wide.state[k] = update.state[k].from(i);
+            if (!is_compact(wide.state[k].dtype)) continue;
+            bases[k] = reinterpret_cast<int16_t*>(update.state[k].data + update.base_gap) + i / kBlockNumel;
+            load_moment(moments[k], wide.state[k], bases[k], Row<float>::is_signed(k), count);
+            wide.state[k] = moments[k].span();
+        }
+        if constexpr (std::is_void_v<Rest>) {
+            update_as<Row, float, Stored>(wide, 0, count);
+        } else {
+            Stored* const weights = wide.param.as<Stored>();
+            Masters<Stored, Rest>::load(masters, weights, wide.master.as<Rest>(), count);
+            wide.param = masters.span();
+            update_as<Row, float, float>(wide, 0, count);
+            Masters<Stored, Rest>::store(weights, wide.master.as<Rest>(), masters, noise[0], noise[1], count);
+        }
+        for (int k = 0; k < kStateCount; ++k) {
+            if (!bases[k]) continue;
+            store_moment(update.state[k].from(i), bases[k], moments[k], noise[k % 2], Row<float>::is_signed(k), count);
+        }
+    }
+}
+
+template <template <class> class Row, class Stored>
+void update_single(const Update& update, int64_t begin, int64_t end) {
+    if constexpr (!std::is_same_v<Stored, float>) {
+        if (update.master.dtype == Dtype::int16) return update_compact<Row, Stored, int16_t>(update, begin, end);
+        if (update.master.dtype == Dtype::int8) return update_compact<Row, Stored, int8_t>(update, begin, end);
+    }
+    if (is_compact(update.state[0].dtype)) return update_compact<Row, Stored, void>(update, begin, end);
+    update_as<Row, float, Stored>(update, begin, end);
+}
+
 template <template <class> class Row>
 void update_piece(const Update& update, int64_t begin, int64_t end) {
     switch (update.param.dtype) {
-        case Dtype::float16: return update_as<Row, float, Half>(update, begin, end);
-        case Dtype::bfloat16: return update_as<Row, float, BFloat>(update, begin, end);
-        case Dtype::float32: return update_as<Row, float, float>(update, begin, end);
+        case Dtype::float16: return update_single<Row, Half>(update, begin, end);
+        case Dtype::bfloat16: return update_single<Row, BFloat>(update, begin, end);
+        case Dtype::float32: return update_single<Row, float>(update, begin, end);
         default: return update_as<Row, double, double>(update, begin, end);
     }
 }
@@ -122,7 +167,7 @@ template <template <class> class Row>
 constexpr Rule rule(const char* name) {
     constexpr int kLength = sizeof(Row<double>) / sizeof(double), kStateCount = Row<double>::kStateCount;
     static_assert(kStateCount <= kMaxStateCount);
-    return {name, kLength, kStateCount, state_used<Row>, state_dtype, update_piece<Row>};
+    return {name, kLength, kStateCount, state_used<Row>, update_piece<Row>};
 }
 
 // In the order of RULES in zerorng/_ops/rules.py.

@@ -162,16 +162,35 @@ class Step {
         const double* const row = coefficients.begin() + number * rule->row_length;
         const Span param = params.find(piece);
         if (!param) params.refuse_dtype(piece, Dtype::float32);
-        const Dtype dtype = is_16_bit(param.dtype) ? Dtype::float32 : param.dtype, stored = rule->state_dtype(dtype);
+        const Dtype dtype = is_16_bit(param.dtype) ? Dtype::float32 : param.dtype;
+        Update update{param, grads.require(piece, dtype), {}, {}, row, divisor, clip};
+        if (is_16_bit(param.dtype) && !is_remainder((update.master = masters.find(piece)).dtype)) {
+            masters.require(piece, dtype);
+        }
         const int used = rule->state_used(row);
-        const auto table = [&](int k) { return k < used ? state[k].require(piece, stored) : Span{}; };
-        return {rule->update,
-                {param, grads.require(piece, dtype), is_16_bit(param.dtype) ? masters.require(piece, dtype) : Span{},
-                 {table(0), table(1), table(2), table(3)}, row, divisor, clip}};
+        const Dtype first = used ? state[0].find(piece).dtype : dtype;
+        const Dtype stored = dtype == Dtype::float32 && is_compact(first) ? first : dtype;
+        for (int k = 0; k < used; ++k) {
+            update.state[k] = state[k].require(piece, stored);
+            if (stored == Dtype::uint8) update.base_gap = base_gap(k, piece, update.base_gap);
+        }
+        update.first_draw = mix(uint32_t(row[rule->row_length - 1]) + uint32_t(piece.index) * 0x9e3779b9u) + piece.start;
+        return {rule->update, update};
     }
 
   private:
-    static_assert(kMaxStateCount == 4, "`state` and `check` name each table.");
+    static_assert(kMaxStateCount == 4, "`state` names each table.");
+
+    // It must be the same in all tables.
+    int64_t base_gap(int k, const Piece& piece, int64_t earlier) const {
+        const Slot& slot = state[k].at(piece.index);
+        const int64_t first = piece.start - slot.origin, codes = slot.numel / (kBlockNumel + 2) * kBlockNumel;
+        const int64_t gap = codes - first + first / kBlockNumel * 2;
+        if (first % kBlockNumel || first + piece.numel > codes || (k && gap != earlier)) {
+            refuse("A piece at ", piece.start, " does not fit the blocks of ", state[k].name, "[", piece.index, "].");
+        }
+        return gap;
+    }
 
     const Rule* rule = nullptr;
     Table params{"params"}, grads{"grads"}, masters{"masters"};

@@ -58,6 +58,19 @@ struct Run {
         squares = {};
     }
 
+    // Three steps from blank state, whose bytes all show in the weights.
+    void compact(const Rule& rule, Update update) {
+        for (const Dtype stored : {Dtype::bfloat16, Dtype::uint8}) {
+            const auto zeros = [&](Dtype dtype) { return Span{memory.emplace_back(kNumel * 2).data(), dtype}; };
+            update.param = span(update.param.dtype);
+            update.master = zeros(stored == Dtype::uint8 ? Dtype::int8 : Dtype::int16);
+            for (int k = 0; k < rule.state_count; ++k) update.state[k] = zeros(stored);
+            update.base_gap = (kNumel / kBlockNumel + 1) * kBlockNumel;
+            for (update.first_draw = 0; update.first_draw < 3; ++update.first_draw) rule.update(update, 0, kNumel);
+            print(stored == Dtype::uint8 ? "8-bit" : "16-bit", update.param.dtype);
+        }
+    }
+
     void all(Dtype dtype) {
         const Kernels& kernels = active_kernels();
         const Dtype wide = is_16_bit(dtype) ? Dtype::float32 : dtype;
@@ -70,8 +83,8 @@ struct Run {
         print("sum_squares", dtype);
 
         const std::map<std::string, std::vector<double>> coefficients = {
-            {"adam", {-1, 0.1, 0.99, 0.1, 0.999, 0.001, 3.7, 1e-8, 0.01}},
-            {"sgd", {1, 0.1, 0.9, 0.8, 1, 0, 0.1}},
+            {"adam", {-1, 0.1, 0.99, 0.1, 0.999, 0.001, 3.7, 1e-8, 0.01, 5}},
+            {"sgd", {1, 0.1, 0.9, 0.8, 1, 0, 0.1, 5}},
         };
         for (const Rule* rule = kernels.rules; rule < kernels.rules + kernels.rule_count; ++rule) {
             Update update{span(dtype), span(wide), span(wide), {}, coefficients.at(rule->name).data(), 3, 0.7};
@@ -79,6 +92,7 @@ struct Run {
             for (int64_t i = 0; i < kNumel; i += 2) set(update.param, i, value_at(update.master, i));
             rule->update(update, 0, kNumel);
             print(rule->name, dtype);
+            if (wide == Dtype::float32 && !any_bits) compact(*rule, update);
         }
     }
 };

@@ -12,6 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from zerorng import _ops as ops
+from zerorng._ops import compact
 
 CPU = torch.device("cpu")
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -83,7 +84,7 @@ def assert_same_bits(actual, expected):
     for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
         a, b = a.detach().cpu().reshape(-1), b.detach().cpu().reshape(-1)
         assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.dtype.itemsize]
+        integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.dtype.itemsize]
         wrong = (a.view(integer) != b.view(integer)) & ~(a.isnan() & b.isnan())
         assert not wrong.any(), f"result {number} at {wrong.nonzero()[:4, 0]}: {a[wrong][:4]} != {b[wrong][:4]}"
 
@@ -188,8 +189,7 @@ def sum_squares(case, device=CPU):
     return [*build.memory, squares.words]
 
 
-def _update(rule, build, rows, squared=()):
-    """`squared` are the state tables that hold no negative value."""
+def _update(rule, build, rows):
     params = build.table(build.case.dtype, build.case.dtype, build.working, build.pick(*FLOATS))
     state = tuple(build.table(None) for _ in range(rule.state_count))
     tables = ops.UpdateTables(params, build.table(None), build.table(None), state)
@@ -197,7 +197,7 @@ def _update(rule, build, rows, squared=()):
         dtype, origin = torch.promote_types(param.dtype, torch.float32), build.origins[index]
         for table in (tables.grads, *state):
             table.put(index, build.tensor(len(param), dtype), origin)
-        for k in squared:
+        for k in rule.unsigned:
             state[k].tensors[index].abs_()
         if dtype != param.dtype:
             tables.masters.put(index, master := build.tensor(len(param), dtype), origin)
@@ -207,30 +207,68 @@ def _update(rule, build, rows, squared=()):
     return build.memory
 
 
+def _compact_update(rule, build, rows):
+    """Each parameter has its own mix of forms. No NaN goes in, since a code would keep its sign, which may differ."""
+    params, grads = build.table(build.case.dtype, *FLOATS[:3]), build.table(None)
+    masters, *state = (ops.StateTable(build.count, build.device) for _ in range(1 + rule.state_count))
+    for index, (param, origin) in enumerate(zip(params.tensors, build.origins, strict=True)):
+        numel, wide = len(param), torch.promote_types(param.dtype, torch.float32)
+
+        def moderate(dtype, numel=numel):
+            return build.tensor(numel, dtype).nan_to_num_(0.0).clamp_(-6e4, 6e4)
+
+        param.copy_(moderate(param.dtype))
+        grads.put(index, moderate(wide), origin)
+        if (form := build.pick(torch.int8, torch.int16, torch.int16, wide)) != wide:
+            most = torch.iinfo(form).max
+            build.memory.append(torch.from_numpy(build.rng.integers(-most, most + 1, numel)).to(build.device, form))
+        masters.put(index, moderate(wide) if form == wide else build.memory[-1], origin)
+        form = build.pick(torch.uint8, torch.uint8, torch.bfloat16, wide) if wide == torch.float32 else wide
+        for k, table in enumerate(state):
+            moment = moderate(wide if form == torch.uint8 else form)
+            moment = moment.abs_() if k in rule.unsigned else moment
+            if form == torch.uint8:
+                build.memory.append(torch.zeros(compact.coded_bytes(numel), dtype=form, device=build.device))
+                compact.encode_into(build.memory[-1], moment, k not in rule.unsigned)
+            table.put(index, build.memory[-1] if form == torch.uint8 else moment, origin)
+    rows = np.array([row._replace(key=build.rng.integers(compact.KEY_LIMIT)) for row in rows])
+    tables, scale = ops.UpdateTables(params, grads, masters, tuple(state)), ops.Scale(3.0, build.pick(1.0, 0.3))
+    ops.Update(rule, tables, rows, build.row_of(len(rows)), scale).apply(build.pieces(unit=ops.BLOCK_NUMEL)[0])
+    return build.memory
+
+
 def _shared_options(pick):
     return {"lr": pick(0, 1e-3, 0.3, 2), "weight_decay": pick(0, 0.1), "maximize": pick(False, True)}
 
 
-def adam(case, device=CPU):
+def adam(case, device=CPU, update=_update):
     build = Builder(case, device)
     pick, rows = build.pick, []
     for _ in range(4):
         group = {"betas": (pick(0, 0.3, 0.9, 0.95), pick(0, 0.999)), "eps": pick(0, 1e-8, 0.1)}
         group |= _shared_options(pick) | {"decoupled_weight_decay": pick(False, True)}
         rows.append(ops.ADAM.coefficients(group, pick(1, 70)))
-    return _update(ops.ADAM, build, rows, squared=[1])
+    return update(ops.ADAM, build, rows)
 
 
-def sgd(case, device=CPU):
+def sgd(case, device=CPU, update=_update):
     build = Builder(case, device)
     pick, rows = build.pick, []
     for _ in range(4):
         momentum = {"momentum": pick(0, 0.9, 0.5), "dampening": pick(0, 0.2), "nesterov": pick(False, True)}
         rows.append(ops.SGD.coefficients(_shared_options(pick) | momentum, pick(2, 70, 1)))
-    return _update(ops.SGD, build, rows)
+    return update(ops.SGD, build, rows)
 
 
-SCENARIOS = [pack, unpack, moves, ordered_sum, sum_squares, adam, sgd]
+def compact_adam(case, device=CPU):
+    return adam(case, device, _compact_update)
+
+
+def compact_sgd(case, device=CPU):
+    return sgd(case, device, _compact_update)
+
+
+SCENARIOS = [pack, unpack, moves, ordered_sum, sum_squares, adam, sgd, compact_adam, compact_sgd]
 
 
 def check_conversions(dtype, device=CPU):

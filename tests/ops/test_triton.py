@@ -13,7 +13,7 @@ from tests.ops.scenarios import FLOATS, SCENARIOS, Case, assert_same_bits, cases
 from tests.ranks import run_python
 from zerorng._ops import backend, kernels
 from zerorng._ops.rules import RULES
-from zerorng._ops.tables import BFLOAT16, EMPTY, FLOAT16, FLOAT32, FLOAT64
+from zerorng._ops.tables import BFLOAT16, EMPTY, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, UINT8
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 
@@ -24,9 +24,16 @@ VARIANTS = [
     ("ordered_sum", {"CODE": FLOAT32, "ROW": FLOAT32, "OWN": FLOAT16}),
     ("ordered_sum", {"CODE": FLOAT32, "ROW": BFLOAT16, "OWN": EMPTY}),
     *[
-        ("update", {"STEP": f"{rule.name}_step", "PARAM": param, "CODE": max(param, FLOAT32)})
+        (
+            "update",
+            {"STEP": f"{rule.name}_step", "KEY": rule.row_length - 1, "PARAM": param, "MASTER": master}
+            | {"STATE": state, "CODE": max(param, FLOAT32)},
+        )
         for rule in RULES
-        for param in (BFLOAT16, FLOAT32, FLOAT64)
+        for param, master, state in [
+            *((param, max(param, FLOAT32), max(param, FLOAT32)) for param in (BFLOAT16, FLOAT32, FLOAT64)),
+            *([(BFLOAT16, INT8, UINT8)] if rule.name == "adam" else [(FLOAT16, INT16, BFLOAT16)]),
+        ]
     ],
 ]
 

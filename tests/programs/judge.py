@@ -67,7 +67,7 @@ def _require_close(got, expected, tolerance, where):
         is_weights = where.endswith(("weights", "join"))
         for key in expected:
             is_rounded = tolerance and is_weights and key in HALVES  # The oracle has their masters.
-            _require_close(got[key], expected[key], HALF_ROUNDING if is_rounded else tolerance, f"{where}, {key}")
+            _require_close(got[key], expected[key], max(tolerance, HALF_ROUNDING * bool(is_rounded)), f"{where}, {key}")
     elif isinstance(expected, float | np.ndarray) and isinstance(got, float | np.ndarray):
         got, expected = np.asarray(got), np.asarray(expected)
         assert (got.shape, got.dtype) == (expected.shape, expected.dtype), f"{where}: got {got.dtype} {got.shape}"

@@ -38,6 +38,7 @@ class Programs(RuleBasedStateMachine):
         self.size = self.pick(2, 3)
         self.everyone = tuple(range(self.size))
         names = random.sample(list(LAYERS), random.randint(2, 6))
+        self.has_wide_layers = bool({"float64", "complex"} & set(names))
         knows_model = self.sometimes(0.4)
         spare = (names.pop(),) if self.sometimes(0.8 if knows_model else 0.4) else ()
         cut = random.randint(1, len(names) - 1) if len(names) > 1 and self.sometimes(0.35) else len(names)
@@ -81,7 +82,12 @@ class Programs(RuleBasedStateMachine):
             "overlap_gather": self.sometimes(0.3),
         }
         kind = self.pick("sgd", "sgd", "momentum", *RECIPES)
-        return Recipe(kind, {k: v for k, v in options.items() if v}, is_foreign=self.sometimes(0.12))
+        is_foreign, bits, offloads = self.sometimes(0.12), self.pick(*[None] * 8, 16, 8), self.sometimes(0.5)
+        if not is_foreign and RECIPES[kind][0] in ("SGD", "AdamW"):
+            options["state_bits"] = bits if (options["max_chunk_bytes"] or 2000) > 1536 else bits and 16
+            can_offload = options["transport"] == "process_group" and not options["partition"]
+            options["offload"] = offloads and can_offload and not self.has_wide_layers
+        return Recipe(kind, {k: v for k, v in options.items() if v}, is_foreign)
 
     def which(self):
         return self.random.randrange(len(self.oracle.groups))

@@ -10,6 +10,7 @@ from tests.programs.sight import Sight
 
 ROUNDING = 5e-5  # of FP32, after some tens of operations
 HALF_ROUNDING = 2e-2  # once a value has passed through 16 bits, as it would in plain torch too
+CODE_ROUNDING = 0.25  # once a moment has been kept in 8 bits, of which 3 are its mantissa
 
 
 class Oracle(Player):
@@ -61,7 +62,7 @@ class Oracle(Player):
 
     def _rounds(self, names):
         if set(names) & set(HALVES):
-            self.tolerance = HALF_ROUNDING
+            self.tolerance = max(self.tolerance, HALF_ROUNDING)
 
     def _accumulate(self, plan, divisor, source, factor=1):
         """Add one pass's share of the mean, and return the layers of optimizers that it reached."""
@@ -122,6 +123,9 @@ class Oracle(Player):
             kept = [p.grad.clone() for p in params]  # max_grad_norm clips the update, and leaves the gradient.
             torch.nn.utils.clip_grad_norm_(params, options.get("max_grad_norm") or math.inf)
             self.optimizers[which].step()
+            self.tolerance = max(
+                self.tolerance, {16: HALF_ROUNDING, 8: CODE_ROUNDING}.get(options.get("state_bits"), 0)
+            )
             for param, gradient in zip(params, kept, strict=True):
                 param.grad = gradient
         elif options.get("nonfinite") == "raise":

@@ -9,12 +9,17 @@ import logging
 import os
 import traceback
 import warnings
+from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import zerorng
 from tests.programs.model import Model, Pass
+from zerorng import _ops
+from zerorng.optim import _build
+from zerorng.optim._updaters import offload
 
 RECIPES = {  # A large eps keeps the gradient's scale visible, and its rounding harmless.
     "sgd": ("SGD", {"lr": 0.25}),
@@ -185,7 +190,8 @@ class Player:
     def read_state(self, which, ranks):
         saved = self.optimizers[which].state_dict()
         names = self.names(which)
-        states = {names[i]: {k: v for k, v in state.items() if k != "master"} for i, state in saved["state"].items()}
+        ours = ("master", "step") if RECIPES[self.recipes[which].kind][0] == "SGD" else ("master",)
+        states = {names[i]: {k: v for k, v in state.items() if k not in ours} for i, state in saved["state"].items()}
         stepped = {name: state for name, state in states.items() if state and state.get("step", 1)}
         return stepped | {"lr": {number: group["lr"] for number, group in enumerate(saved["param_groups"])}}
 
@@ -303,7 +309,24 @@ def snapshot(value):
     return value
 
 
+def host_as_its_own_device():
+    """A stretch in which `offload=True` takes its real way through CPU tensors, with streams that do nothing."""
+    stack, streamless = contextlib.ExitStack(), mock.MagicMock(float32=torch.float32, uint8=torch.uint8)
+    stack.enter_context(mock.patch.object(_build, "require_accelerator"))
+    stack.enter_context(mock.patch.object(offload, "torch", streamless))
+    stack.enter_context(
+        mock.patch.object(_ops, "pinned_empty", partial(_ops.persistent_zeros, device=torch.device("cpu")))
+    )
+    return stack
+
+
+@mock.patch("zerorng._grads.params.LEAST_COMPACT_NUMEL", 200)
 def play_on_rank(setup, operations):
+    with host_as_its_own_device():
+        return _play_on_rank(setup, operations)
+
+
+def _play_on_rank(setup, operations):
     """What each operation returned, and the error that ended the program early, if any."""
     warnings.simplefilter("ignore")
     logging.getLogger("zerorng").setLevel(logging.ERROR)

@@ -3,6 +3,8 @@
 This is the only file here that knows zerorng's insides. No wait is redundant: each has a scenario that needs it.
 """
 
+import inspect
+import textwrap
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.simulated import test_offload as offloaded
 from tests.simulated import test_optimizer as scenarios
 from tests.simulated import test_overlap as overlapped
 from tests.simulated.device import DEVICE
@@ -19,6 +22,7 @@ from zerorng._grads.pending import PendingGrad
 from zerorng._ops import fast_paths
 from zerorng.comm import _background, _streams
 from zerorng.comm._streams import Loan, SideStream, side_stream
+from zerorng.optim._updaters import offload
 
 
 def skipping(owner, name, when=lambda *_: True):
@@ -53,6 +57,15 @@ def borrow_from_nobody(stream, tensor, borrow=SideStream.borrow):
 
 def wait_alone(arrival):
     torch.accelerator.current_stream().wait_event(arrival._event)
+
+
+def without_line(owner, name, text):
+    """A patch under which a method lacks its one line that has `text`."""
+    lines = textwrap.dedent(inspect.getsource(getattr(owner, name))).splitlines()
+    assert sum(text in line for line in lines) == 1
+    scope = dict(vars(inspect.getmodule(owner)))
+    exec("\n".join(line for line in lines if text not in line), scope)
+    return mock.patch.object(owner, name, scope[name])
 
 
 def with_no_fast_path(scenario):
@@ -115,6 +128,22 @@ MUTANTS = {
     "only a weight's first reader waits for its gather": (
         lambda: mock.patch.object(_background._OnStream, "wait", wait_alone),
         overlapped.test_readers_on_other_streams,
+    ),
+    "the host updates weights that have not come down": (
+        lambda: without_line(offload.Offload, "_update", "arrival.synchronize"),
+        offloaded.test_training_races_with_nothing,
+    ),
+    "weights are used before they have gone up": (
+        lambda: without_line(offload.Offload, "run", "wait_stream"),
+        offloaded.test_training_races_with_nothing,
+    ),
+    "a buffer is filled while it is going up": (
+        lambda: without_line(offload.Offload, "_fetch", "wait_event"),
+        offloaded.test_training_races_with_nothing,
+    ),
+    "weights come down before they have been copied to where the host reads them": (
+        lambda: mock.patch.object(offload.Offload, "_await_device"),
+        offloaded.test_training_races_with_nothing,
     ),
     "no stream waits for a collective": (
         lambda: skipping(dist.Work, "wait", is_on_the_device),

@@ -166,5 +166,5 @@ def _share(grads: ShardedGrads, proposal: Proposal) -> tuple[GradShards, Any]:
     if not shards.present[request.index]:
         return shards, None
     if request.summary is None:
-        return shards, shards.table[request.index]
+        return shards, shards.values(request.index)
     return shards, Summary.from_text(request.summary).own_share(shards, request.index)

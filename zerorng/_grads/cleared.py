@@ -35,7 +35,7 @@ class ClearedGrads:
         """Copy the slices that are wanted."""
         for (index, generation), source in list(self._sources.items()):
             if chosen[index] and generation == self._generations[index] and not np.isnan(shards.divisor(index)):
-                self._slices[source] = shards.table[index] / shards.divisor(index)
+                self._slices[source] = shards.values(index) / shards.divisor(index)
         self._generations = self._generations + chosen
 
     def own_slice(self, index: int, generation: int) -> torch.Tensor | None:

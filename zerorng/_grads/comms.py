@@ -92,6 +92,7 @@ class Comms(Channels):
     stream: SideStream
     traffic: Traffic
     fast_paths: frozenset[str] = frozenset()  # Those of `_ops.fast_paths` that all replicas take.
+    offloads: bool = False  # Gradient shards are kept in the host's memory.
 
     @property
     def tensor_group(self) -> Collectives | None:

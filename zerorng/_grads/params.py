@@ -10,6 +10,8 @@ from zerorng._plan.partition import Partition, assign
 
 REPLICATED, SPLIT, PARTIAL = PLACEMENTS = ("replicated", "split", "partial")
 TRAINABLE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LEAST_COMPACT_NUMEL = 4096  # Smaller tensors, such as biases and norms' gains, would save little.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,6 +34,7 @@ class ShardedParam:
     start: int
     stop: int
     holds_state: bool  # This rank has a shard, or is the one that counts an empty parameter's steps.
+    group_bits: int = 32  # The `state_bits` of its group.
 
     @property
     def real_dtype(self) -> torch.dtype:
@@ -49,6 +52,11 @@ class ShardedParam:
     @property
     def needs_master(self) -> bool:
         return self.dtype in (torch.float16, torch.bfloat16)
+
+    @property
+    def state_bits(self) -> int:
+        """Those of each moment's element, with 32 for any that is not compact. The whole tensor decides, not a part."""
+        return self.group_bits if self.group_bits == 32 else compact_bits(self.tensor, self.dtype, self.group_bits)
 
     @property
     def leads(self) -> bool:
@@ -106,6 +114,10 @@ def evenly_sliced(new: ParamTable, earlier: ParamTable, group_rank: int, ranks: 
     return tuple(
         replace(param, partition=cut[0], start=cut[1], stop=cut[2]) for param, cut in zip(new, cuts, strict=True)
     )
+
+
+def compact_bits(tensor: torch.Tensor, dtype: torch.dtype, wanted: int) -> int:
+    return wanted if dtype in FUSED_DTYPES and tensor.numel() >= LEAST_COMPACT_NUMEL else 32
 
 
 def real_numel(param: torch.Tensor) -> int:

@@ -107,7 +107,7 @@ def read_norms(shards: GradShards, comms: Comms, order: float, *, to_edit: bool)
 def gather_values(shards: GradShards, comms: Comms, param: ShardedParam) -> torch.Tensor:
     """A copy of a parameter's whole mean gradient, on every replica. It must have one. Collective."""
     param = shards.params[param.index]  # The gradient may be cut elsewhere than the state.
-    return as_mean(_gather(comms, param, shards.table[param.index]), shards, param.index)
+    return as_mean(_gather(comms, param, shards.values(param.index)), shards, param.index)
 
 
 def gather_cleared(comms: Comms, param: ShardedParam, own: torch.Tensor | None) -> torch.Tensor | None:

@@ -4,6 +4,7 @@ import copy
 import enum
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from zerorng._compat.interrupts import to_the_end
 from zerorng._grads.formulas import Operands
 from zerorng._grads.maps import Map
 from zerorng._grads.params import SPLIT, ParamTable, ShardedParam
+from zerorng._grads.stores import OffloadedStore, ResidentStore
 from zerorng._plan.masks import Flags, to_flags, where
 from zerorng._protocol import edits
 from zerorng._protocol.edits import Edit
@@ -43,12 +45,12 @@ class GradShards:
     the same changes at the same time, and each change moves `version` on.
     """
 
-    def __init__(self, device: torch.device, replicas: int) -> None:
+    def __init__(self, device: torch.device, replicas: int, *, offloads: bool = False) -> None:
         self._device = device
         self.params: ParamTable = ()
         self.version = 0
         self._squared_version = -1  # That of a reduction which adds up the squares on its way.
-        self.table = _ops.TensorTable(0, device)
+        self._store = (OffloadedStore if offloads else ResidentStore)(device)
         self.present = np.zeros(0, dtype=bool)  # The parameters that have a gradient at all.
         self._allocated = np.zeros(0, dtype=bool)
         self._origins = np.zeros(0, dtype=np.int64)
@@ -57,6 +59,15 @@ class GradShards:
         self._borrowers: set[int] = set()  # Means with no origin, which have taken the others' for a step.
         self._divisors: dict[int, float] = {Origin.NONE: 1.0, Origin.PLAIN: float(replicas)}  # A loop's, at its end.
         self.extend(())
+
+    @property
+    def table(self) -> _ops.TensorTable:
+        """The shards where they are kept, for an update."""
+        return self._store.table
+
+    def values(self, index: int) -> torch.Tensor:
+        """One shard, on the device, to be read."""
+        return self._store.read(index)
 
     def extend(self, new: ParamTable) -> None:
         self.params += new
@@ -94,13 +105,13 @@ class GradShards:
         if with_squares and not (self.present & ~covers).any():
             self._squares.clear()
             self._squared_version = self.version
-        return _ops.Sums(self.table, ~self.present, self._squares if self._squared_version == self.version else None)
+        return self._store.sums(~self.present, self._squares if self._squared_version == self.version else None)
 
     def _allocate(self, covers: Flags) -> None:
         new = where(covers & ~self._allocated)
         for dtype in {self.params[index].sum_dtype for index in new}:
             indices = [index for index in new if self.params[index].sum_dtype == dtype]
-            made = _ops.persistent_zeros(self._pieces[indices, 2].tolist(), dtype, self._device)
+            made = self._store.allocate(self._pieces[indices, 2].tolist(), dtype)
             for index, tensor in zip(indices, made, strict=True):
                 self.table.put(index, tensor, self.params[index].start)
         self._allocated |= covers
@@ -112,7 +123,7 @@ class GradShards:
         self._allocate(covers)
         self._changed()
         for index, mean in means.items():
-            self.table[index].copy_(self.params[index].own_elements(mean))
+            self._write(index, torch.Tensor.copy_, self.params[index].own_elements(mean))
         self._is_mean |= covers
         self.present |= covers
 
@@ -132,12 +143,11 @@ class GradShards:
 
     def _convert(self, index: int, to_mean: bool, staged: dict[Any, Any]) -> None:
         if self._is_mean[index] != to_mean:
-            shard, divisor = self.table[index], self._divisors.get(self._origins.item(index), math.nan)
+            divisor = self._divisors.get(self._origins.item(index), math.nan)
             self._changed()
             if divisor != 1:
-                _write_once(
-                    staged, ("converted", index), lambda: (shard, shard / divisor if to_mean else shard * divisor)
-                )
+                convert = operator.truediv if to_mean else operator.mul
+                self._write_once(staged, ("converted", index), index, lambda shard: (shard, convert(shard, divisor)))
             self._is_mean[index] = to_mean
 
     def sums_interrupted(self, indices: list[int]) -> None:
@@ -173,6 +183,10 @@ class GradShards:
             return
         if edit.op in (edits.MULTIPLY, edits.DIVIDE):
             scale = torch.Tensor.mul_ if edit.op == edits.MULTIPLY else torch.Tensor.div_
+            if not self._store.is_resident:
+                for index in where(chosen):
+                    self._write_once(staged, index, index, lambda shard: (shard, scale(shard, float(edit.value))))
+                return
             scaled = staged.setdefault("scaled", [])
             rest = [self.table[index] for index in where(chosen)[len(scaled) :]]
             # No Python runs between scaling a shard and listing it, so neither does a signal's handler.
@@ -183,17 +197,31 @@ class GradShards:
             for index in where(chosen):
                 param, parts = self.params[index], (operands or {}).get((edit.value, index), {})
                 self._convert(index, True, staged)
-                _write_once(staged, index, partial(change.result, param, param.typed(self.table[index]), parts))
+                self._write_once(staged, index, index, partial(_mapped, change, param, parts))
             return
         for index in where(chosen):
-            tensor = self.table[index]
             if edit.op == edits.ZERO:
-                tensor.zero_()
+                self._write(index, torch.Tensor.zero_)
             else:
-                bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=tensor.dtype).item()
+                bound = torch.tensor(float(edit.value) * self.divisor(index), dtype=self.table[index].dtype).item()
                 if not self._origins[index] and (bound > 0 if edit.op == edits.AT_LEAST else bound < 0):
                     self._is_mean[index] = True  # Zeros go with any divisor, but the bound does not.
-                tensor.clamp_min_(bound) if edit.op == edits.AT_LEAST else tensor.clamp_max_(bound)
+                clamp = torch.Tensor.clamp_min_ if edit.op == edits.AT_LEAST else torch.Tensor.clamp_max_
+                self._write(index, clamp, bound)
+
+    def _write(self, index: int, write: Callable[..., object], *arguments: Any) -> None:
+        write(shard := self._store.read(index), *arguments)
+        self._store.write_back(index, shard)
+
+    def _write_once(self, staged: dict[Any, Any], key: Any, index: int, make: Callable[[Any], tuple[Any, Any]]) -> None:
+        """Copy values to a place in a shard, both of which `make` gives, however often this is interrupted."""
+        if key not in staged:
+            staged[key] = (shard := self._store.read(index)), *make(shard)
+        if staged[key] is not None:
+            shard, place, values = staged[key]
+            place.copy_(values)
+            self._store.write_back(index, shard)
+            staged[key] = None
 
     def edited(self, log: list[Edit], operands: OperandsOf, mask: int) -> "GradShards":
         """These shards as `log` will leave them, for reading the parameters in `mask`. Only what changes is copied."""
@@ -208,7 +236,7 @@ class GradShards:
         return other
 
     def overwrite(self, index: int, values: torch.Tensor) -> None:
-        self.table[index].copy_(values)
+        self._write(index, torch.Tensor.copy_, values)
         self._changed()
 
     def put(self, index: int, mean: torch.Tensor) -> None:
@@ -217,7 +245,7 @@ class GradShards:
         self._changed()
         self._origins[index] = next(iter(self._origins[self._origins != Origin.NONE]), Origin.NONE)
         self.present[index] = True
-        torch.mul(mean, self.divisor(index), out=self.table[index])
+        self._write(index, lambda shard: torch.mul(mean, self.divisor(index), out=shard))
 
     def is_from_loop(self, mask: int, loop_id: int) -> bool:
         """Whether that loop has made the gradient of any of these parameters."""
@@ -295,7 +323,8 @@ class GradShards:
     def _kept_squares(self) -> _ops.Squares:
         if not self._has_squares:
             self._squares.clear()
-            _ops.sum_squares(self.table, self._present_pieces(), self._squares, self._squares.row_of)
+            for table, pieces in self._store.on_device(self._present_pieces()):
+                _ops.sum_squares(table, pieces, self._squares, self._squares.row_of)
             self._has_squares = True
         return self._squares
 
@@ -309,7 +338,7 @@ class GradShards:
             self.present.shape, 0.0 if order > 0 else math.inf, dtype=torch.float64, device=self._device
         )
         for index in self._present_pieces()[:, 0].tolist():
-            extremes[index] = torch.linalg.vector_norm(self.params[index].typed(self.table[index]), order)
+            extremes[index] = torch.linalg.vector_norm(self.params[index].typed(self.values(index)), order)
         return extremes
 
     def power_sums(self, order: float) -> _ops.Squares:
@@ -317,12 +346,13 @@ class GradShards:
         size = len(self.present)
         squares, rows = _ops.Squares(size, self._device), np.arange(size)
         if order == 2:
-            _ops.sum_squares(self.table, self._present_pieces(), squares, rows)
+            for table, pieces in self._store.on_device(self._present_pieces()):
+                _ops.sum_squares(table, pieces, squares, rows)
             return squares
         table = _ops.TensorTable(size, self._device)
         for piece in self._present_pieces():
             index = int(piece[0])
-            table.put(index, roots(self.params[index], self.table[index], order), self.params[index].start)
+            table.put(index, roots(self.params[index], self.values(index), order), self.params[index].start)
             _ops.sum_squares(table, piece[None], squares, rows)
             table.drop(index)
         return squares
@@ -334,14 +364,10 @@ class GradShards:
         return self._pieces[self.present & (self._pieces[:, 2] > 0)]
 
 
-def _write_once(staged: dict[Any, Any], key: Any, make: Callable[[], tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Copy the values that `make` gives to the place that it gives, however often this is interrupted and repeated."""
-    if key not in staged:
-        staged[key] = make()
-    if staged[key] is not None:
-        place, values = staged[key]
-        place.copy_(values)
-        staged[key] = None
+def _mapped(
+    change: Map, param: ShardedParam, parts: Operands, shard: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return change.result(param, param.typed(shard), parts)
 
 
 def roots(param: ShardedParam, sums: torch.Tensor, order: float) -> torch.Tensor:

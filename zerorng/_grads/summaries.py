@@ -33,7 +33,7 @@ class Summary(NamedTuple):
 
     def own_share(self, shards: GradShards, index: int) -> Any:
         param = shards.params[index]
-        return self.share(param, shards.table[index], param.start, shards.divisor(index))
+        return self.share(param, shards.values(index), param.start, shards.divisor(index))
 
     def share(self, param: ShardedParam, sums: torch.Tensor, start: int, divisor: float) -> Any:
         """As JSON, the share of the gradient's real elements from `start` on, which are `sums / divisor`."""

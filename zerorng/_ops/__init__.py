@@ -14,10 +14,10 @@ from zerorng._ops.kernels import (
     unpack,
 )
 from zerorng._ops.links import IN_FLIGHT, BrokenLinkError, Link, links_available, shm_bytes
-from zerorng._ops.memory import LINE_BYTES, persistent_zeros
+from zerorng._ops.memory import LINE_BYTES, persistent_zeros, pinned_empty
 from zerorng._ops.rules import ADAM, SGD, Rule, rule_for
 from zerorng._ops.squares import BLOCK_NUMEL, WORDS, Squares, Total, add_totals, make_room, sqrt_total, totals_of
-from zerorng._ops.tables import Int64s, Scale, TensorTable, UpdateTables, upload
+from zerorng._ops.tables import Int64s, Scale, StateTable, TensorTable, UpdateTables, upload
 from zerorng._ops.verdict import ScaleOnDevice
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "Scale",
     "ScaleOnDevice",
     "Squares",
+    "StateTable",
     "Sums",
     "TensorTable",
     "Total",
@@ -50,6 +51,7 @@ __all__ = [
     "norms",
     "pack",
     "persistent_zeros",
+    "pinned_empty",
     "prepare_moves",
     "rule_for",
     "shm_bytes",

@@ -19,7 +19,7 @@ from zerorng import _messages
 from zerorng._ops.rules import RULES
 
 _VARIABLE = "ZERORNG_KERNELS"
-_INTERFACE_VERSION = 3  # Raise it, here and in kernels/module.cpp, when a native function or its arguments change.
+_INTERFACE_VERSION = 4  # Raise it, here and in kernels/module.cpp, when a native function or its arguments change.
 _forced: str | None = None
 
 

@@ -216,6 +216,7 @@ class Update:
     row_of: Int64s
     scale: Scale | ScaleOnDevice
     cache: LaunchCache | None = None
+    threads: int | None = None  # of native code; by default torch's
 
     def __post_init__(self) -> None:
         rule, tables = self.rule, self.tables
@@ -234,12 +235,16 @@ class Update:
         state = tuple(table.slots for table in tables.state)
         return self.rule.id, *slots, state, self.coefficients, self.row_of, *self.scale
 
+    @property
+    def is_on_host(self) -> bool:
+        return self.tables.params.device == _CPU
+
     def apply(self, pieces: Int64s) -> None:
         """Update these pieces, and their masters and state. Segments and offsets are ignored."""
         device = self.tables.params.device
         _check_array("pieces", pieces, _INT64, 5)
         if isinstance(self.scale, Scale) and (native := _native(device)):
-            native.update(self.for_native, pieces, torch.get_num_threads())  # No line may follow: see `Alone`.
+            native.update(self.for_native, pieces, self.threads or torch.get_num_threads())  # Last: see `Alone`.
         else:
             self._launch(device, pieces)
 

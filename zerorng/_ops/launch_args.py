@@ -13,9 +13,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from zerorng._ops.compact import CODED_BLOCK_BYTES
 from zerorng._ops.rules import Rule
 from zerorng._ops.squares import BLOCK_NUMEL, Squares
-from zerorng._ops.tables import DTYPES, EMPTY, FLOAT32, Int64s, TensorTable, UpdateTables
+from zerorng._ops.tables import BFLOAT16, DTYPES, EMPTY, FLOAT32, INT8, INT16, UINT8, Int64s, TensorTable, UpdateTables
 
 Bools = npt.NDArray[np.bool_]
 Float64s = npt.NDArray[np.float64]
@@ -198,6 +199,7 @@ class Update(NamedTuple):
     masters: Spans
     state: tuple[Spans, ...]
     rows: Int64s  # Each piece's row of coefficients.
+    base_gaps: Int64s  # For coded state, the bytes from a piece's first code to its first base.
 
 
 def update(rule: Rule, tables: UpdateTables, pieces: Int64s, state_used: Sequence[int], row_of: Int64s) -> Update:
@@ -210,14 +212,29 @@ def update(rule: Rule, tables: UpdateTables, pieces: Int64s, state_used: Sequenc
     _check_dtypes("params", params, FLOAT32, params.code != EMPTY)
     code = np.maximum(params.code, FLOAT32)
     used = np.array(state_used, dtype=np.int64)[rows]
-    return Update(
-        rule,
-        params,
-        _require("grads", tables.grads, pieces, code),
-        _require("masters", tables.masters, pieces, code, params.code < FLOAT32),
-        tuple(_require(f"state[{k}]", table, pieces, code, k < used) for k, table in enumerate(tables.state)),
-        rows,
-    )
+    grads, is_single = _require("grads", tables.grads, pieces, code), code == FLOAT32
+    masters = _find("masters", tables.masters, pieces, params.code < FLOAT32)
+    _check_dtypes("masters", masters, code, (params.code >= FLOAT32) | np.isin(masters.code, (INT16, INT8)))
+    stored = _find("state[0]", tables.state[0], pieces, used > 0).code
+    stored = np.where(is_single & np.isin(stored, (BFLOAT16, UINT8)), stored, code)
+    state = tuple(_require(f"state[{k}]", table, pieces, stored, k < used) for k, table in enumerate(tables.state))
+    return Update(rule, params, grads, masters, state, rows, _base_gaps(tables.state, state))
+
+
+def _base_gaps(tables: Sequence[TensorTable], state: Sequence[Spans]) -> Int64s:
+    gaps = np.zeros(len(state[0].pieces), dtype=np.int64)
+    for k, (table, spans) in enumerate(zip(tables, state, strict=True)):
+        if not (is_coded := spans.code == UINT8).any():
+            continue
+        pieces, first = spans.pieces[is_coded], spans.first[is_coded]
+        codes = table.columns()[pieces[:, INDEX], 3] // CODED_BLOCK_BYTES * BLOCK_NUMEL
+        own = codes - first + first // BLOCK_NUMEL * 2
+        wrong = (first % BLOCK_NUMEL != 0) | (first + pieces[:, NUMEL] > codes) | ((own != gaps[is_coded]) & (k > 0))
+        if wrong.any():
+            index, start = pieces[wrong.argmax(), [INDEX, START]]
+            raise ValueError(f"A piece at {start} does not fit the blocks of state[{k}][{index}].")
+        gaps[is_coded] = own
+    return gaps
 
 
 class Mask(NamedTuple):

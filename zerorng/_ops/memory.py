@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 _HUGE_PAGE_BYTES = 2**21
+_MOST_SLAB_BYTES = 2**32
 LINE_BYTES = 64  # A cache line. kernels/spans.h has the same number.
 
 
@@ -31,3 +32,22 @@ def persistent_zeros(numels: Sequence[int], dtype: torch.dtype, device: torch.de
         tensors.append(torch.frombuffer(memory, dtype=dtype, count=numel, offset=offset) if numel else empty)
         offset += size
     return tensors
+
+
+@torch.inference_mode(False)
+def pinned_empty(numels: Sequence[int], dtype: torch.dtype) -> list[torch.Tensor]:
+    """Flat tensors in pinned memory. torch rounds each allocation up to a power of two, so they share such slabs."""
+    padded = [-(-numel * dtype.itemsize // LINE_BYTES) * LINE_BYTES for numel in numels]
+    left, made = sum(padded), {}
+    rests: list[torch.Tensor] = []  # of the slabs
+    for index in sorted(range(len(numels)), key=lambda index: -padded[index]):
+        place = next((place for place, rest in enumerate(rests) if len(rest) >= padded[index]), len(rests))
+        if place == len(rests):
+            least, most = (
+                1 << max(padded[index] - 1, 1).bit_length(),
+                min(1 << left.bit_length() >> 1, _MOST_SLAB_BYTES),
+            )
+            rests.append(torch.empty(max(least, most), dtype=torch.uint8, device="cpu", pin_memory=True))
+        made[index] = rests[place][: padded[index]].view(dtype)[: numels[index]]
+        rests[place], left = rests[place][padded[index] :], left - padded[index]
+    return [made[index] for index in range(len(numels))]

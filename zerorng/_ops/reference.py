@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zerorng._ops import launch_args
+from zerorng._ops import compact, launch_args
 from zerorng._ops.rules import AdamRow, Rule, SgdRow
 from zerorng._ops.squares import BLOCK_NUMEL, INF_WORD, LIMBS, NAN_WORD
-from zerorng._ops.tables import Scale, upload
+from zerorng._ops.tables import UINT8, Scale, upload
 from zerorng._ops.verdict import BEHIND, CLIP, DIVISOR, SKIPPED, SKIPS, ScaleOnDevice
 
 _PART_NUMEL = 2048 * BLOCK_NUMEL  # Temporaries are this long at most, however large a piece is.
@@ -186,13 +186,19 @@ def _either(condition: bool | Tensor, chosen: Tensor, otherwise: Tensor) -> Tens
 
 
 def _step_with_state(
-    rule: Rule, row: Any, weight: Tensor, grad: Tensor, state: list[Tensor | None], skips: bool | Tensor
+    rule: Rule, row: Any, weight: Tensor, grad: Tensor, state: list[Any], skips: bool | Tensor, noise: Any
 ) -> Tensor:
-    """Run a rule's step. This alone knows how the state's elements are stored: as the gradient's are."""
-    used = [table for table in state if table is not None]
-    weight, *values = globals()[f"{rule.name}_step"](row, weight, grad, *used)
-    for table, value in zip(used, values, strict=True):
-        table.copy_(_either(skips, table, value))
+    """Run a rule's step. This alone knows how the state is stored: as a tensor, or as a pair of codes and bases."""
+    used = [(table, k not in rule.unsigned) for k, table in enumerate(state) if table is not None]
+    old = [compact.decode(x[0], x[1], signed) if type(x) is tuple else x.to(grad.dtype) for x, signed in used]
+    weight, *values = globals()[f"{rule.name}_step"](row, weight, grad, *old)
+    for k, ((table, signed), value) in enumerate(zip(used, values, strict=True)):
+        if type(table) is tuple:
+            writes: Any = zip(table, compact.encode(value, signed, noise[k % 2]), strict=True)
+        else:
+            writes = [(table, value if table.dtype == value.dtype else compact.to_bfloat16(value, noise[k % 2]))]
+        for place, new in writes:
+            place.copy_(_either(skips, place, new))
     return weight
 
 
@@ -220,20 +226,41 @@ def _update(args: launch_args.Update, coefficients: launch_args.Float64s, scale:
     skips = isinstance(scale, ScaleOnDevice) and scale.verdict[SKIPPED] != 0
     all_views = (spans.views() for spans in (args.params, args.grads, args.masters, *args.state))
     rounded: dict[tuple[int, torch.dtype], tuple[Tensor, Any, list[Any]]] = {}
-    for row_index, *views in zip(args.rows.tolist(), *all_views, strict=True):
+    for piece, (row_index, *views) in enumerate(zip(args.rows.tolist(), *all_views, strict=True)):
         if (case := (row_index, views[1].dtype)) not in rounded:
             rounded[case] = _numbers(coefficients, row_index, scale, views[1])
         divisor, clip, fields = rounded[case]
-        row = args.rule.row_type(*fields)
-        for param, grad, master, *state in _parts(views):
-            weight = param
-            if master is not None:
-                untouched = master.to(param.dtype).view(torch.int16) == param.view(torch.int16)
-                weight = torch.where(untouched, master, param.float())
+        row, (index, start) = args.rule.row_type(*fields), args.params.pieces[piece, :2].tolist()
+        for number, (param, grad, master, *state) in enumerate(_parts(views)):
+            done, noise = number * _PART_NUMEL, None
+            if any(each is not None and each.dtype != grad.dtype for each in (master, *state)):
+                key = row.key if isinstance(row.key, Tensor) else grad.new_full((1,), row.key)
+                noise = compact.noise(key, index, start + done, len(param))
+            for k, spans in enumerate(args.state):
+                if spans.code[piece] == UINT8:
+                    coded: Any = spans.tensors[index]
+                    state[k] = compact.coded_views(coded.data, int(spans.first[piece]) + done, len(param))
+            weight = _precise(param, master)
             grad = (grad / divisor) * (clip * row.sign)
             if row.l2 != 0:
                 grad = grad + weight * row.l2
-            weight = _step_with_state(args.rule, row, weight, grad, state, skips)
-            if master is not None:
-                master.copy_(_either(skips, master, weight))
-            param.copy_(_either(skips, param, weight.to(param.dtype)))
+            _store_weight(
+                param, master, _step_with_state(args.rule, row, weight, grad, state, skips, noise), skips, noise
+            )
+
+
+def _precise(param: Tensor, master: Tensor | None) -> Tensor:
+    if master is None:
+        return param
+    if not master.is_floating_point():
+        return compact.with_remainder(param, master)
+    return torch.where(master.to(param.dtype).view(torch.int16) == param.view(torch.int16), master, param.float())
+
+
+def _store_weight(param: Tensor, master: Tensor | None, weight: Tensor, skips: bool | Tensor, noise: Any) -> None:
+    if master is not None and master.is_floating_point():
+        master.copy_(_either(skips, master, weight))
+    elif master is not None:
+        weight = compact.round_master(weight, param.dtype, master.dtype, noise)
+        master.copy_(_either(skips, master, compact.remainder_of(weight, param.dtype, master.dtype)))
+    param.copy_(_either(skips, param, weight.to(param.dtype)))

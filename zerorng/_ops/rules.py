@@ -23,7 +23,8 @@ class Rule:
     """One fused optimizer's description: all that is known of it outside its arithmetic.
 
     A row of coefficients begins with `sign` and `l2`. The kernels apply those two themselves, so a rule's arithmetic
-    starts from the gradient `(grad / divisor) * (clip * sign) + weight * l2`.
+    starts from the gradient `(grad / divisor) * (clip * sign) + weight * l2`. It ends with `key`, a whole number
+    below 2**24 from which they draw the noise that rounds compact state.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Rule:
     optimizers: tuple[type, ...]  # The torch.optim classes that it serves.
     counts_steps: bool  # Whether torch keeps a "step" in the state. If not, steps only tell the first from the rest.
     state_count: int  # The most state tables that it uses.
+    unsigned: tuple[int, ...]  # The tables that hold no negative value.
     covers: Callable[[Group], bool]  # Whether the kernel implements a group's options.
     state_keys: Callable[[Group], tuple[str, ...]]  # torch's name for each table that a group uses, from table 0 on.
     state_used: Callable[[Any], int]  # How many keys that is, told from the group's row.
@@ -54,6 +56,7 @@ class AdamRow(NamedTuple):
     correction: float  # Removes the bias of the second moment's root.
     eps: float
     step_size: float
+    key: float = 0.0
 
     @classmethod
     def of(cls, group: Group, step: float) -> AdamRow:
@@ -81,6 +84,7 @@ ADAM = Rule(
     optimizers=(torch.optim.Adam, torch.optim.AdamW),
     counts_steps=True,
     state_count=2,
+    unsigned=(1,),
     covers=lambda group: not group["amsgrad"],
     state_keys=lambda group: ("exp_avg", "exp_avg_sq"),
     state_used=lambda row: 2,
@@ -98,6 +102,7 @@ class SgdRow(NamedTuple):
     nesterov: float
     first_step: float  # If set, the momentum buffer becomes the gradient, whatever it held.
     lr: float
+    key: float = 0.0
 
     @classmethod
     def of(cls, group: Group, step: float) -> SgdRow:
@@ -119,6 +124,7 @@ SGD = Rule(
     optimizers=(torch.optim.SGD,),
     counts_steps=False,
     state_count=1,
+    unsigned=(),
     covers=lambda group: True,
     state_keys=lambda group: ("momentum_buffer",) if group["momentum"] else (),
     state_used=lambda row: 1 if row.momentum else 0,

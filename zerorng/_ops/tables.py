@@ -13,9 +13,10 @@ import torch
 Int64s = npt.NDArray[np.int64]
 
 # A dtype's code is its place here. kernels/spans.h has the same order.
-DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
-EMPTY, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = range(len(DTYPES))
-_CODES = {dtype: code for code, dtype in enumerate(DTYPES) if dtype is not None}
+DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int16, torch.int8, torch.uint8)
+EMPTY, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT16, INT8, UINT8 = range(len(DTYPES))
+_ALL_CODES = {dtype: code for code, dtype in enumerate(DTYPES) if dtype is not None}
+_CODES = {dtype: code for dtype, code in _ALL_CODES.items() if dtype.is_floating_point}
 _SLOT = struct.Struct("=4q")  # address, dtype code, origin, numel
 _write_slot, _SLOT_BYTES = _SLOT.pack_into, _SLOT.size
 
@@ -34,9 +35,11 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
-def raw_view(tensor: torch.Tensor, device: torch.device) -> tuple[int, int, int]:
+def raw_view(
+    tensor: torch.Tensor, device: torch.device, codes: dict[torch.dtype, int] = _CODES
+) -> tuple[int, int, int]:
     """The address, dtype code and numel of a tensor whose values are really its memory, in order."""
-    code = _CODES.get(tensor.dtype)
+    code = codes.get(tensor.dtype)
     if code is None:
         raise ValueError(f"The kernels take float16, bfloat16, float32 and float64 tensors, not {tensor.dtype}.")
     if tensor.device != device:
@@ -57,6 +60,7 @@ class TensorTable:
     """
 
     __slots__ = ("__weakref__", "device", "slots", "tensors")
+    _codes = _CODES
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.device = exact_device(device)
@@ -71,7 +75,7 @@ class TensorTable:
 
     def put(self, index: int, tensor: torch.Tensor, origin: int = 0) -> None:
         """Fill a slot. A parameter is kept as a detached alias, so that its memory outlives a change of `.data`."""
-        address, code, numel = raw_view(tensor, self.device)
+        address, code, numel = raw_view(tensor, self.device, self._codes)
         if origin < 0:
             raise ValueError(f"origin={origin} is negative.")
         _write_slot(self.slots, index * _SLOT_BYTES, address, code, origin, numel)  # First: `tensors` says it is done.
@@ -110,6 +114,13 @@ class TensorTable:
         return _refill, (self.device, self.tensors, self.columns()[:, 2].tolist())
 
 
+class StateTable(TensorTable):
+    """A table of masters or moments, which may also hold the integers of `compact.py`."""
+
+    __slots__ = ()
+    _codes = _ALL_CODES
+
+
 def _refill(device: torch.device, tensors: list[torch.Tensor | None], origins: list[int]) -> TensorTable:
     table = TensorTable(len(tensors), device)
     for index, tensor in enumerate(tensors):
@@ -120,7 +131,10 @@ def _refill(device: torch.device, tensors: list[torch.Tensor | None], origins: l
 
 @dataclasses.dataclass
 class UpdateTables:
-    """The tables that an update reads and writes. All but `params` are float32, or float64 where the parameter is."""
+    """The tables that an update reads and writes. All but `params` are float32, or float64 where the parameter is.
+
+    In place of float32, a master and all of a parameter's state may be in a form of `compact.py`.
+    """
 
     params: TensorTable
     grads: TensorTable

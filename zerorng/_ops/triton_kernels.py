@@ -7,6 +7,7 @@
 import triton
 import triton.language as tl
 
+from zerorng._ops.triton_compact import draw, load_master, load_moment, store_master, store_moment
 from zerorng._ops.triton_tiles import (
     BEHIND,
     CLIP,
@@ -182,22 +183,26 @@ def update(
     coefficients,
     set_length,
     STEP: tl.constexpr,
+    KEY: tl.constexpr,
     PARAM: tl.constexpr,
+    MASTER: tl.constexpr,
+    STATE: tl.constexpr,
     CODE: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """A job is (param, grad, master, MAX_STATE_COUNT state tables, the place of its row in a set of coefficients).
+    """A job is (param, grad, master, MAX_STATE_COUNT state tables, its row's place, its base gap, `draw`'s place).
 
-    `set_length` is the distance between the sets, or 0 if there is only one. STEP is a rule's step.
+    `set_length` is the distance between the sets of coefficients, or 0 if there is only one. STEP is a rule's step, and
+    KEY the last field of its row.
     """
     job, first, left, fast = find_tile(jobs, count, TILE)
     rows = coefficients + tl.load(verdict + BEHIND).to(tl.int64) * set_length
     row = rows + tl.load(job + (3 + MAX_STATE_COUNT))
     if tl.load(verdict + SKIPPED) == 0:
         if fast:
-            _update(job, verdict, row, first, left, STEP, PARAM, CODE, TILE, True)
+            _update(job, verdict, row, first, left, STEP, KEY, PARAM, MASTER, STATE, CODE, TILE, True)
         else:
-            _update(job, verdict, row, first, left, STEP, PARAM, CODE, TILE, False)
+            _update(job, verdict, row, first, left, STEP, KEY, PARAM, MASTER, STATE, CODE, TILE, False)
 
 
 @triton.jit
@@ -223,7 +228,10 @@ def _update(
     first,
     left,
     STEP: tl.constexpr,
+    KEY: tl.constexpr,
     PARAM: tl.constexpr,
+    MASTER: tl.constexpr,
+    STATE: tl.constexpr,
     CODE: tl.constexpr,
     TILE: tl.constexpr,
     FAST: tl.constexpr,
@@ -232,12 +240,13 @@ def _update(
     stored = load(param, first, at, left, PARAM, FAST)
     grad = load(tl.load(job + 1), first, at, left, CODE, FAST)
     weight = widen(stored, PARAM)
+    noise = draw(tl.load(row + KEY), tl.load(job + (5 + MAX_STATE_COUNT)), first, at)  # Compiled away if unused.
     if PARAM < FLOAT32:
-        precise = load(master, first, at, left, CODE, FAST)
+        precise = load_master(master, first, at, left, weight, PARAM, MASTER, FAST)
         weight = tl.where(narrow(precise, PARAM) == stored, precise, weight)
-    weight = STEP(job, verdict, row, first, at, left, weight, grad, CODE, FAST)
+    weight = STEP(job, verdict, row, first, at, left, weight, grad, noise, STATE, CODE, FAST)
     if PARAM < FLOAT32:
-        store(master, first, at, left, weight, CODE, FAST)
+        weight = store_master(master, first, at, left, weight, noise, PARAM, MASTER, FAST)
     store(param, first, at, left, narrow(weight, PARAM), PARAM, FAST)
 
 
@@ -256,14 +265,17 @@ def _state_table(job, K: tl.constexpr):
 
 
 @triton.jit
-def _load_state(table, first, at, left, CODE: tl.constexpr, FAST: tl.constexpr):
-    """This and `_store_state` alone know how the state's elements are stored: as the gradient's are."""
-    return load(table, first, at, left, CODE, FAST)
+def _load_state(job, K: tl.constexpr, SIGNED: tl.constexpr, first, at, left, STATE: tl.constexpr, FAST: tl.constexpr):
+    gap = tl.load(job + (4 + MAX_STATE_COUNT))
+    return load_moment(_state_table(job, K), gap, first, at, left, SIGNED, STATE, FAST)
 
 
 @triton.jit
-def _store_state(table, first, at, left, values, CODE: tl.constexpr, FAST: tl.constexpr):
-    store(table, first, at, left, values, CODE, FAST)
+def _store_state(
+    job, K: tl.constexpr, SIGNED: tl.constexpr, first, at, left, values, noise, STATE: tl.constexpr, FAST: tl.constexpr
+):
+    gap, random = tl.load(job + (4 + MAX_STATE_COUNT)), (noise >> (0 if K % 2 else 16)) & 0xFFFF
+    store_moment(_state_table(job, K), gap, first, at, left, values, random, SIGNED, STATE, FAST)
 
 
 # A rule's step loads its state and its row's numbers, calls `_scaled` on the gradient, stores the new state, and
@@ -271,32 +283,35 @@ def _store_state(table, first, at, left, values, CODE: tl.constexpr, FAST: tl.co
 
 
 @triton.jit
-def adam_step(job, verdict, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
-    means, squares = _state_table(job, 0), _state_table(job, 1)
-    mean = _load_state(means, first, at, left, CODE, FAST)
-    square = _load_state(squares, first, at, left, CODE, FAST)
+def adam_step(
+    job, verdict, row, first, at, left, weight, grad, noise, STATE: tl.constexpr, CODE: tl.constexpr, FAST: tl.constexpr
+):
+    mean = _load_state(job, 0, True, first, at, left, STATE, FAST)
+    square = _load_state(job, 1, False, first, at, left, STATE, FAST)
     keep, blend, beta2 = _number(row + 2, CODE), _number(row + 3, CODE), _number(row + 4, CODE)
     one_minus_beta2, correction = _number(row + 5, CODE), _number(row + 6, CODE)
     eps, step_size = _number(row + 7, CODE), _number(row + 8, CODE)
     grad = _scaled(grad, weight, verdict, row, CODE)
     mean = tl.where(blend < 0.5, mean, grad) + (grad - mean) * tl.where(blend < 0.5, blend, blend - 1)
     square = square * beta2 + (grad * one_minus_beta2) * grad
-    _store_state(means, first, at, left, mean, CODE, FAST)
-    _store_state(squares, first, at, left, square, CODE, FAST)
+    _store_state(job, 0, True, first, at, left, mean, noise, STATE, FAST)
+    _store_state(job, 1, False, first, at, left, square, noise, STATE, FAST)
     root = _sqrt(square, CODE)
     return tl.where(step_size == 0, weight, weight * keep - _divide(mean * step_size, root * correction + eps, CODE))
 
 
 @triton.jit
-def sgd_step(job, verdict, row, first, at, left, weight, grad, CODE: tl.constexpr, FAST: tl.constexpr):
+def sgd_step(
+    job, verdict, row, first, at, left, weight, grad, noise, STATE: tl.constexpr, CODE: tl.constexpr, FAST: tl.constexpr
+):
     velocities, momentum, lr = _state_table(job, 0), _number(row + 2, CODE), _number(row + 6, CODE)
     one_minus_dampening = _number(row + 3, CODE)
     nesterov, first_step = _number(row + 4, CODE) != 0, _number(row + 5, CODE) != 0
     if velocities != 0:
-        velocity = _load_state(velocities, first, at, left, CODE, FAST)
+        velocity = _load_state(job, 0, True, first, at, left, STATE, FAST)
         grad = _scaled(grad, weight, verdict, row, CODE)
         velocity = tl.where(first_step, grad, velocity * momentum + grad * one_minus_dampening)
-        _store_state(velocities, first, at, left, velocity, CODE, FAST)
+        _store_state(job, 0, True, first, at, left, velocity, noise, STATE, FAST)
         grad = tl.where(nesterov, grad + velocity * momentum, velocity)
     else:
         grad = _scaled(grad, weight, verdict, row, CODE)

@@ -153,11 +153,16 @@ def decide(words: torch.Tensor, numbers: torch.Tensor, previous: torch.Tensor, v
 def prepare_update(args: launch_args.Update) -> Callable[[launch_args.Float64s, Scale | ScaleOnDevice], None]:
     addresses = [spans.address for spans in (args.params, args.grads, args.masters, *args.state)]
     addresses += [np.zeros_like(args.rows)] * (MAX_STATE_COUNT - len(args.state))
-    places, step = args.rows * args.rule.row_length, getattr(triton_kernels, f"{args.rule.name}_step")
-    launches = [
-        _on_pieces("update", args.params, chosen, addresses, [places], STEP=step, PARAM=code, CODE=max(code, FLOAT32))
-        for code, chosen in _by_dtype(args.params)
-    ]
+    pieces, rule = args.params.pieces, args.rule
+    places = pieces[:, launch_args.INDEX] << 32 | pieces[:, launch_args.START] & 0xFFFFFFFF
+    numbers = [args.rows * rule.row_length, args.base_gaps, places]
+    step = {"STEP": getattr(triton_kernels, f"{rule.name}_step"), "KEY": rule.row_length - 1}
+    wide = np.maximum(args.params.code, FLOAT32)
+    stored = [np.where(spans.code == EMPTY, wide, spans.code) for spans in (args.masters, args.state[0])]
+    kinds, launches = np.stack([args.params.code, *stored, wide], axis=1), []
+    for kind in np.unique(kinds, axis=0).tolist():
+        codes = dict(zip(("PARAM", "MASTER", "STATE", "CODE"), kind, strict=True))
+        launches.append(_on_pieces("update", args.params, (kinds == kind).all(1), addresses, numbers, **step, **codes))
 
     def run(coefficients: launch_args.Float64s, scale: Scale | ScaleOnDevice) -> None:
         words = np.concatenate([np.zeros(VERDICT_WORDS), coefficients.ravel()])

@@ -14,16 +14,19 @@ import triton.language as tl
 
 from zerorng._ops import rules, squares, tables, verdict
 
-# A job is (first tile, numel, aligned, the kernel's own words...). The update has the most: four, and its state.
+# A job is (first tile, numel, aligned, the kernel's own words...). The update has the most: six, and its state.
 ARGUMENTS = tl.constexpr(3)
 MAX_STATE_COUNT = tl.constexpr(rules.MAX_STATE_COUNT)
-JOB_WORDS = tl.constexpr(ARGUMENTS.value + 4 + rules.MAX_STATE_COUNT)
+JOB_WORDS = tl.constexpr(ARGUMENTS.value + 6 + rules.MAX_STATE_COUNT)
 
 EMPTY = tl.constexpr(tables.EMPTY)
 FLOAT16 = tl.constexpr(tables.FLOAT16)
 BFLOAT16 = tl.constexpr(tables.BFLOAT16)
 FLOAT32 = tl.constexpr(tables.FLOAT32)
 FLOAT64 = tl.constexpr(tables.FLOAT64)
+INT16 = tl.constexpr(tables.INT16)
+INT8 = tl.constexpr(tables.INT8)
+UINT8 = tl.constexpr(tables.UINT8)
 BLOCK_NUMEL = tl.constexpr(squares.BLOCK_NUMEL)
 INF_WORD = tl.constexpr(squares.INF_WORD)
 NAN_WORD = tl.constexpr(squares.NAN_WORD)
@@ -60,6 +63,8 @@ def _pointer(address, first, CODE: tl.constexpr, FAST: tl.constexpr):
         pointer = (address + first * 8).to(tl.pointer_type(tl.float64))
     elif CODE == FLOAT32:
         pointer = (address + first * 4).to(tl.pointer_type(tl.float32))
+    elif CODE >= INT8:
+        pointer = (address + first).to(tl.pointer_type(tl.int8))
     else:
         pointer = (address + first * 2).to(tl.pointer_type(tl.int16))
     if FAST:

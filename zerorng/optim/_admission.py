@@ -59,6 +59,8 @@ class Admission:
             first_entries = updater.add(groups, new)
             for number, group in enumerate(groups, first):
                 check_group(group, f"group {number}", updater.defaults)
+                if problem := updater.format.group_problem(group, f"group {number}", updater.defaults):
+                    raise ValueError(problem)
             facts |= _validation.describe(new) | _param_groups.hyperparameters(groups, updater.defaults)
         if tensor is not None:
             # Only the first replica's weights count: they are about to replace the others'.

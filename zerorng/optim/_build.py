@@ -1,5 +1,6 @@
 """Building an optimizer, and adding a group or a model to it. No weight changes until all ranks have accepted it."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -41,6 +42,7 @@ from zerorng.optim._takeover import BUILD, average_first_gradients, take_over
 from zerorng.optim._updaters.base import Updater
 from zerorng.optim._updaters.foreign import ClassUpdater, ForeignUpdater
 from zerorng.optim._updaters.fused import FusedUpdater
+from zerorng.optim._updaters.offload import Offload, require_accelerator
 from zerorng.optim._updaters.torch_updater import TorchUpdater
 from zerorng.optim._watch import Watch, find_models
 from zerorng.rng import _hooks as rng_hooks
@@ -74,8 +76,10 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
             raise ValueError("overlap_gather=True needs the model whose forward pass it overlaps. Pass model= too.")
         if not tensors:
             raise ValueError("The optimizer got no parameters. Pass model.parameters(), or groups that hold some.")
-        torch_updater = _class_updater(origin, groups, options.partition, channels)
+        torch_updater = _class_updater(origin, groups, options, channels)
         device = local_tensor(tensors[0]).device
+        if options.offload:
+            require_accelerator(device)
         chunk_bytes = options.max_chunk_bytes or default_chunk_bytes(device)
         check_group({"lr": (origin.arguments or {}).get("lr")}, "the optimizer's arguments", {})
         facts |= {"the class": kind.__name__, "model=": "absent" if model is None else "given"}
@@ -94,13 +98,15 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
     inform(f"Transport: {transport.name}, because {reason}.")
     movers = transport, side_stream(device), Traffic(data.group_rank)
     fast = _fast_paths(device, transport.name, torch_updater.format.partition)
-    comms = Comms(channels.topology, data, channels.tensor, channels.model, device, chunk_bytes, *movers, fast)
+    sets = channels.topology, data, channels.tensor, channels.model
+    comms = Comms(*sets, device, chunk_bytes, *movers, fast, options.offload)
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
     hooks = GradHooks(engine, comms, lifecycle)
-    updater: Updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device)
+    offload = Offload(comms) if options.offload else None
+    updater: Updater = torch_updater if rule is None else FusedUpdater(rule, torch_updater, device, offload)
     gather = ParamGather(comms, everywhere=updater.format.everywhere, overlaps=options.overlap_gather)
     replica, watch = Replica(engine, hooks.grads), Watch(found, model, tensors, channels)
-    scales = Scales(comms, options.max_grad_norm, waits=rule is None or options.nonfinite == "raise")
+    scales = Scales(comms, options.max_grad_norm, waits=rule is None or options.offload or options.nonfinite == "raise")
     steppers = gather, torch_updater, updater, scales
     parts = Parts(engine, comms, hooks, hooks.grads, *steppers, state_server(data), replica, watch)
     config = Config(kind.__name__, options, channels.topology, chunk_bytes, reason)
@@ -158,9 +164,15 @@ def add_model(runtime: Runtime, given: Any, broadcast_buffers: Any) -> None:
         parts.replica.add(model)
 
 
-def _class_updater(origin: Origin, groups: list[Group], partition: str | None, channels: Channels) -> ClassUpdater:
+def _class_updater(origin: Origin, groups: list[Group], options: Options, channels: Channels) -> ClassUpdater:
+    partition, rule = options.partition, _ops.rule_for(origin.kind)
+    if rule is None and (options.offload or options.state_bits != 32):
+        asked = "offload=True" if options.offload else f"state_bits={options.state_bits}"
+        raise ValueError(f"{asked} is for torch's Adam, AdamW and SGD, and not {origin.kind.__name__}. Leave it out.")
     if origin.optimizer is None:
-        return TorchUpdater(origin.kind, origin.arguments or {}, state_format_of(origin.kind, partition))
+        kept = {"rule": rule, "bits": options.state_bits, "offloads": options.offload}
+        format = dataclasses.replace(state_format_of(origin.kind, partition), **kept)  # type: ignore[arg-type]
+        return TorchUpdater(origin.kind, origin.arguments or {}, format)
     choice = Choice(origin, groups, partition, has_tensor_group=channels.tensor is not None)
     name, found = origin.kind.__name__, choice.finding
     if partition is None:

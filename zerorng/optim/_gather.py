@@ -1,5 +1,7 @@
 """Writing every rank's updated shards into the parameters."""
 
+from functools import partial
+
 import torch
 
 from zerorng import _ops
@@ -9,6 +11,7 @@ from zerorng._grads.params import ParamTable, as_real
 from zerorng._grads.shards import GradShards
 from zerorng._ops import fast_paths
 from zerorng._plan.chunks import Chunk
+from zerorng._plan.stages import plan_stages
 from zerorng.optim._overlap import Overlap
 from zerorng.optim._relay import Relay, Spread
 
@@ -29,6 +32,7 @@ class ParamGather:
         if everywhere and comms.data.size > 1:
             self._relay = Spread(comms)
         self._overlap = Overlap(comms, self.table) if overlaps and comms.data.size > 1 else None
+        self._stages = _ops.LaunchCache()
         self._has_dtensors = False
         self._open: list[int] = []
         self._staged: list[int] = []  # Parameters that are not contiguous, for which `table` holds a copy.
@@ -88,12 +92,23 @@ class ParamGather:
         if self._overlap is not None and chunks:
             self._overlap.start(self._params, chunks, update, self._staged)
         else:
-            self._comms.transport.all_gather(chunks, self.table, update).wait()
+            self._gather(chunks, update)
             while self._staged:
                 index = self._staged[-1]
                 as_real(local_tensor(self._tensors[index]).detach()).copy_(self.table[index])
                 self.table.drop(self._staged.pop())
         self._comms.traffic.gathered(chunks)
+
+    def _gather(self, chunks: list[Chunk], update: _ops.Update | None) -> None:
+        comms = self._comms
+        if not (comms.offloads and comms.data.size > 1 and chunks):
+            comms.transport.all_gather(chunks, self.table, update).wait()
+            return
+        stages, _ = self._stages.get(tuple(chunks), partial(plan_stages, chunks, comms.data.group_rank))
+        for number, stage in enumerate(stages):  # The device gathers each while the host updates the next.
+            if update is not None:
+                update.apply(stage.own)
+            comms.transport.all_gather(stage.chunks, self.table, None, number).wait()
 
     def finish(self) -> None:
         """Wait for the parameters that an overlapped gather has yet to bring."""

@@ -11,6 +11,7 @@ from zerorng.comm._transports.choice import TRANSPORTS
 from zerorng.rng import _hooks as rng_hooks
 
 ELEMENTS, TENSORS, NONE = PARTITIONS = ("elements", "tensors", "none")  # from the most sharded to the least
+STATE_BITS = (32, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Options:
     timeout: float | None
     check_every: int | None
     overlap_gather: bool
+    state_bits: int
+    offload: bool
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> Options:
@@ -34,8 +37,11 @@ class Options:
             raise ValueError(f"max_grad_norm={clip!r} must be a number above 0. For no clipping, pass None.")
         if every is not None and (isinstance(every, bool) or not isinstance(every, int) or every < 1):
             raise ValueError(f"check_every={every!r} must be a number of steps, at least 1. For no checks, pass None.")
-        if not isinstance(given["overlap_gather"], bool):
-            raise ValueError(f"overlap_gather={given['overlap_gather']!r} must be True or False.")
+        for name in ("overlap_gather", "offload"):
+            if not isinstance(given[name], bool):
+                raise ValueError(f"{name}={given[name]!r} must be True or False.")
+        if given["offload"] and given["partition"] in (TENSORS, NONE):
+            raise ValueError(f"offload=True keeps slices, so it can't go with partition={given['partition']!r}.")
         rng_hooks.check_optimizer_seed(given["seed"])
         return cls(
             max_chunk_bytes=None if limit is None else parse_chunk_bytes(limit),
@@ -47,6 +53,8 @@ class Options:
             timeout=parse_timeout(given["timeout"]),
             check_every=every,
             overlap_gather=given["overlap_gather"],
+            state_bits=int(_one_of("state_bits", given["state_bits"], STATE_BITS)),
+            offload=given["offload"],
         )
 
 

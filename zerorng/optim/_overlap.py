@@ -1,12 +1,9 @@
 """`overlap_gather=True`: gathering the parameters while the next forward pass runs."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from zerorng import _ops
@@ -16,10 +13,10 @@ from zerorng._grads.comms import Comms
 from zerorng._grads.params import ParamTable, ShardedParam, as_real
 from zerorng._messages import warn
 from zerorng._plan.chunks import Chunk
+from zerorng._plan.stages import Stage, plan_stages
 from zerorng.comm._background import Arrival, Background
 
 _WHAT = "the gather of parameters"
-_MOST_STAGES = 32  # Each ends with the link idle for a moment.
 _ALIASED = (
     "With overlap_gather=True, step() still waits for {} and all that the forward pass uses before it, because "
     "something else shares its memory: a view, an array, a file, or a kept `.data` or `state_dict()`. Keep the "
@@ -27,20 +24,8 @@ _ALIASED = (
 )
 
 
-class _Stage(NamedTuple):
-    """Chunks that are waited for together."""
-
-    chunks: list[Chunk]
-    own: _ops.Int64s  # This rank's pieces.
-    ending: list[int]  # The parameters that are whole after it.
-
-
 class Overlap:
-    """One optimizer's gather in the background, in stages, with a guard on each parameter until its stage is done.
-
-    Backward reaches the parameters in the reverse of the order in which the forward pass first uses them, so the
-    reduction's chunks are gathered last to first.
-    """
+    """One optimizer's gather in the background, in stages, with a guard on each parameter until its stage is done."""
 
     def __init__(self, comms: Comms, table: _ops.TensorTable) -> None:
         self._comms, self._table = comms, table
@@ -59,11 +44,11 @@ class Overlap:
 
     def start(self, params: ParamTable, chunks: list[Chunk], update: _ops.Update | None, staged: list[int]) -> None:
         """Apply `update`, and return while the parameters arrive. For the `staged` ones the table has a copy."""
-        stages, own = self._plans.get(tuple(chunks), partial(_plan, chunks, self._comms.data.group_rank))
+        stages, own = self._plans.get(tuple(chunks), partial(plan_stages, chunks, self._comms.data.group_rank))
         in_copies, ending = set(staged), [params[index] for stage in stages for index in stage.ending]
         aliased = [param for param in ending if self._is_aliased(param, is_staged=param.index in in_copies)]
         stand_ins = {param.index: self._stand_in(param) for param in ending}
-        if update is not None and self._comms.device.type != "cpu":  # One launch, which is planned once.
+        if update is not None and not update.is_on_host:  # One launch, which is planned once.
             update.apply(own)
             update = None
         waits: dict[int, Callable[[], None]] = {}
@@ -92,7 +77,7 @@ class Overlap:
         if self._last is not None:
             self._last.then(self.finish)
 
-    def _gather(self, number: int, stage: _Stage, targets: dict[int, torch.Tensor]) -> None:
+    def _gather(self, number: int, stage: Stage, targets: dict[int, torch.Tensor]) -> None:
         self._comms.transport.all_gather(stage.chunks, self._table, None, number).wait()
         for index, target in targets.items():
             as_real(target).copy_(self._table[index])
@@ -125,15 +110,3 @@ class Overlap:
         if made is None or made.shape != local.shape or made.stride() != local.stride():
             made = self._stand_ins[param.index] = guards.stand_in_for(local)
         return made
-
-
-def _plan(chunks: list[Chunk], group_rank: int) -> tuple[list[_Stage], _ops.Int64s]:
-    """The stages, and all of this rank's pieces."""
-    forward, length = chunks[::-1], max(math.ceil(len(chunks) / _MOST_STAGES), _ops.IN_FLIGHT)
-    runs = [forward[start : start + length] for start in range(0, len(forward), length)]
-    own = [np.concatenate([chunk.pieces_of(group_rank) for chunk in run]) for run in runs]
-    stages = [_Stage(run, pieces, []) for run, pieces in zip(runs, own, strict=True)]
-    last_stages = {index: stage for stage in stages for chunk in stage.chunks for index in chunk.indices}
-    for index, last in last_stages.items():
-        last.ending.append(index)
-    return stages, np.concatenate(own)

@@ -24,7 +24,7 @@ def check_group(group: Group, where: str, defaults: Group) -> None:
                 f"{name}=True in {where} can't work: a sharded step exchanges data with other processes, which "
                 "neither autograd nor a CUDA graph can record. Leave it out."
             )
-    for name in ("max_grad_norm", "max_chunk_bytes"):
+    for name in ("max_grad_norm", "max_chunk_bytes", "offload"):
         if name in group and name not in defaults:
             raise ValueError(
                 f"{name}={group[name]!r} in {where} would have no effect. Give it to the optimizer itself."

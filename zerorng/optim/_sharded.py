@@ -47,6 +47,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         check_every: Compare the replicas' weights at every so many steps, and raise if they have drifted.
         overlap_gather: `step()` returns before the parameters have arrived, and each one's next use waits for it. It
             needs `model`, and changes no bit.
+        state_bits: 16 or 8: the bits of each moment's element, for Adam, AdamW and SGD. A group may have its own.
+        offload: Keep the gradient, the state and the masters in the host's memory, where the CPU updates them.
     """
 
     _zerorng: Runtime  # Under a name that no subclass is likely to use.
@@ -68,6 +70,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         timeout: float | timedelta | None = None,
         check_every: int | None = None,
         overlap_gather: bool = False,
+        state_bits: Literal[32, 16, 8] = 32,
+        offload: bool = False,
         **defaults: Any,
     ) -> None:
         options = dict(locals())  # The signature is the one list of them. The build reads those that it knows.

@@ -104,5 +104,5 @@ def _own_mean(param: ShardedParam, keeper: Keeper) -> torch.Tensor:
     """The mean gradient's elements in `param`'s shard. Where the keeper cuts elsewhere, it is gathered."""
     shards, index = keeper.grads.shards, keeper.param.index
     if shards.params[index].partition == param.partition:
-        return shards.table[index] / shards.divisor(index)
+        return shards.values(index) / shards.divisor(index)
     return param.own_elements(as_real(gather_values(shards, keeper.grads.comms, keeper.param)))

@@ -19,10 +19,12 @@ from zerorng._compat.interrupts import undisturbed
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.params import ParamTable, ShardedParam
+from zerorng._ops import compact
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
 from zerorng.optim._packing import pack
 from zerorng.optim._scale import StepScale
+from zerorng.optim._state_codes import CodedMoment
 from zerorng.optim._state_copies import CopyWatch
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_format import Entries as Entries
@@ -49,7 +51,7 @@ class _Entries(defaultdict[torch.Tensor, Any]):
 class StateShard:
     """One parameter's state on one rank.
 
-    `sharded` holds flat tensors of the parameter's `element_range`; a 16-bit parameter's FP32 master is among them.
+    `sharded` holds flat tensors of the parameter's `element_range`; a 16-bit parameter's master is among them.
     `whole` holds the class's other values: step counts, and under partition="tensors" all but the master.
     `kept` holds what the program keeps whole, under keys of its own, also where this rank has no shard.
     """
@@ -75,7 +77,7 @@ class ShardedState:
         self.settle = settle  # Waits until no step count includes a step that the device may have skipped.
         self.params: ParamTable = ()
         self.entries: Entries = _Entries(dict)
-        self.masters = _ops.TensorTable(0, device)
+        self.masters = _ops.StateTable(0, format.device_for(device))
         self.version = 0  # How many times the state has changed.
         self.copies = CopyWatch()
         self._by_id: dict[int, ShardedParam] = {}
@@ -154,11 +156,19 @@ class ShardedState:
             self.entries.pop(param.tensor, None)
 
     def make_masters(self, params: list[ShardedParam], weights: _ops.TensorTable) -> None:
-        """Give a master to each of these parameters that needs one and has none, in one allocation."""
-        lacking = [param for param in params if param.needs_master and self.masters.tensors[param.index] is None]
-        made = _ops.persistent_zeros([param.stop - param.start for param in lacking], torch.float32, weights.device)
-        for param, master in zip(lacking, made, strict=True):
-            self.masters.put(param.index, master.copy_(param.own_elements(weights[param.index])), param.start)
+        """Give these parameters the masters or remainders that they lack, in one allocation for each dtype."""
+        lacking = defaultdict[torch.dtype, list[ShardedParam]](list)
+        for param in (param for param in params if param.needs_master):
+            found, dtype = self.masters.tensors[param.index], self.format.master_dtype(param)
+            if found is None or found.dtype != dtype:
+                lacking[dtype].append(param)
+        for dtype, alike in lacking.items():
+            made = _ops.persistent_zeros([param.stop - param.start for param in alike], dtype, self.masters.device)
+            for param, master in zip(alike, made, strict=True):
+                own, loaded = param.own_elements(weights[param.index]), self.masters.tensors[param.index]
+                if dtype.is_floating_point:
+                    master.copy_(own if loaded is None else compact.with_remainder(own.to(loaded.device), loaded))
+                self.masters.put(param.index, master, param.start)
 
     def kept_keys(self) -> list[Any] | None:
         """The keys under which the program keeps whole values of its own; None if it has no keys at all."""
@@ -169,11 +179,14 @@ class ShardedState:
         return self._keys.is_class_key(key) and self.format.is_sharded(key, value)
 
     def export(self) -> list[StateShard]:
-        """Every parameter's shard, empty where this rank holds none. The tensors are the live ones."""
+        """Every parameter's shard, empty where this rank holds none.
+
+        The tensors are the live ones, but 8-bit moments come as bfloat16 copies on the host, which are exact.
+        """
         self._lifecycle.require(Status.DETACHED)
         self.settle()
         kept = self.kept_keys() or []
-        shards = [self._export(param, kept) for param in self.params]
+        shards = [self._export(param, kept, _for_saving) for param in self.params]
         for shard in shards if self.format.packages else ():
             shard.whole.update(pack(shard.whole, self.format.packages))
         return shards
@@ -183,11 +196,12 @@ class ShardedState:
         self.settle()
         self._outlines.catch_up()
         is_usual = all(map(self._keys.is_class_key, self.entries.get(param.tensor, {})))
-        return self._export(param, [] if is_usual else self.kept_keys() or [])
+        return self._export(param, [] if is_usual else self.kept_keys() or [], _in_32_bits)
 
-    def _export(self, param: ShardedParam, kept: list[Any]) -> StateShard:
+    def _export(self, param: ShardedParam, kept: list[Any], expand: Callable[[Any], Any]) -> StateShard:
         shard = StateShard()
         for key, value in list(self.entries.get(param.tensor, {}).items()):
+            value = expand(value) if param.state_bits != 32 and key in self.format.keys else value
             if key in kept:
                 shard.kept[key] = plain(value)
             elif param.holds_state and self.format.is_sharded(key, value):
@@ -204,7 +218,7 @@ class ShardedState:
         for param, shard in zip(self.params, shards, strict=True):
             values = shard.whole | shard.sharded
             if (master := values.pop(MASTER, None)) is not None and param.needs_master and param.holds_state:
-                self.masters.put(param.index, master.to(self.masters.device, torch.float32), param.start)
+                self.masters.put(param.index, self.format.as_master(param, master).to(self.masters.device), param.start)
             self.set_entry(param, self._as_loaded(param, values))
 
     def keep(self, shards: list[StateShard]) -> None:
@@ -276,6 +290,8 @@ class ShardedState:
             self._note_forms(param, entry := self.entries.get(param.tensor, {}))
             if (shape := self.format.shape(param)) != param.shape:
                 for key, value in list(entry.items()):
+                    if isinstance(value, CodedMoment):
+                        value.mark_as_slice(Origin(param, self._told, weakref.ref(self.entries)))
                     is_slice = type(value) is torch.Tensor and value.shape == shape
                     if is_slice and key != "step" and key not in self.format.scalars and key not in kept:
                         entry[key] = StateSlice.of(value, Origin(param, self._told, weakref.ref(self.entries)))
@@ -288,12 +304,12 @@ class ShardedState:
         for entry in (self.entries.get(param.tensor, {}) for param in self.params):
             for key, value in list(entry.items()):
                 if isinstance(value, torch.Tensor) and not value.is_cpu:
-                    entry[key] = value.cpu()
+                    entry[key] = _for_saving(value).cpu()
                     self._moved_keys.add(key)
 
     def move_back(self, device: torch.device) -> None:
         """Undo `move_to_host`, if it was called."""
-        self._move_masters(device)
+        self._move_masters(self.format.device_for(device))
         for entry in (self.entries.get(param.tensor, {}) for param in self.params):
             moved = {key: entry[key] for key in self._moved_keys & entry.keys()}
             entry.update({key: value.to(device) for key, value in moved.items() if isinstance(value, torch.Tensor)})
@@ -301,7 +317,7 @@ class ShardedState:
 
     def _move_masters(self, device: torch.device) -> None:
         if self.masters.device != device:
-            masters = _ops.TensorTable(len(self.params), device)
+            masters = _ops.StateTable(len(self.params), device)
             for param, master in zip(self.params, self.masters.tensors, strict=True):
                 if master is not None:
                     masters.put(param.index, master.to(device), param.start)
@@ -370,7 +386,18 @@ class ShardedState:
             self._changed.wait_for(lambda: self.version >= version, timeout_s)
             if self.version != version:
                 raise RuntimeError(f"its state has changed {self.version} times, and the asking rank's {version} times")
-            return list(map(_for_a_peer, self.params, self.export())), self._stream
+            with self._stream:
+                return list(map(_for_a_peer, self.params, self.export())), self._stream
+
+
+def _for_saving(value: Any) -> Any:
+    return value.decoded(torch.bfloat16, torch.device("cpu")) if isinstance(value, CodedMoment) else value
+
+
+def _in_32_bits(value: Any) -> Any:
+    if isinstance(value, CodedMoment):
+        return value.decoded()
+    return plain(value).float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
 
 
 def _for_a_peer(param: ShardedParam, shard: StateShard) -> StateShard:

@@ -8,7 +8,8 @@ import torch
 from zerorng._compat.callers import distributed_checkpoint_options
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._grads.lifecycle import Status
-from zerorng._grads.params import ShardedParam
+from zerorng._grads.params import ParamTable, ShardedParam
+from zerorng._ops import compact
 from zerorng._protocol.requests import Barrier
 from zerorng.comm._control.differences import all_or_none
 from zerorng.optim import _class_state
@@ -39,6 +40,7 @@ def gather(runtime: Runtime) -> dict[str, Any]:
             if shard.kept:  # The first holder's values win over this rank's.
                 found, is_leaders = kept.get(param.index, {}), peer != data.group_rank or param.leads
                 kept[param.index] = found | shard.kept if is_leaders else shard.kept | found
+    _widen_remainders(own.params, states)
     if distributed_checkpoint_options() is not None:
         _add_blanks(runtime, states)
 
@@ -79,6 +81,15 @@ def _fill(values: dict[str, Any], param: ShardedParam, shard: StateShard, group_
         if key not in values:
             values[key] = torch.zeros(param.shape, dtype=tensor.dtype, device="cpu")
         values[key].view(-1)[start:stop] = tensor
+
+
+def _widen_remainders(params: ParamTable, states: dict[int, dict[str, Any]]) -> None:
+    """A state dict has FP32 masters, whatever the bits: other loaders would convert an integer."""
+    for index, values in states.items():
+        if MASTER in values and not values[MASTER].is_floating_point():
+            remainder, weight = values.pop(MASTER), local_tensor(params[index].tensor).detach()
+            if weight.shape == remainder.shape and not weight.is_meta:
+                values[MASTER] = compact.with_remainder(weight.to("cpu", params[index].dtype).contiguous(), remainder)
 
 
 def _add_blanks(runtime: Runtime, states: dict[int, dict[str, Any]]) -> None:
@@ -139,7 +150,7 @@ def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
             "Build it with the same groups, and repeat any add_param_group() before loading."
         )
     # These describe how this process runs, or are no hyperparameters.
-    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", SEED, CLOCK, DATA, KEPT)
+    ours = ("params", "tensor_parallel", "fused", "foreach", "capturable", "state_bits", SEED, CLOCK, DATA, KEPT)
     merged = []
     for number, (group, loaded) in enumerate(zip(groups, saved, strict=True)):
         if missing := [key for key in ("lr", "betas", "momentum", "eps") if key in group and key not in loaded]:
@@ -151,6 +162,8 @@ def groups_to_load(runtime: Runtime, saved: list[Group]) -> list[Group]:
         if class_name == "AdamW" and "decoupled_weight_decay" in group:
             merged[-1]["decoupled_weight_decay"] = True
         check_group(merged[-1], f"saved group {number}", defaults)
+        if problem := runtime.state.format.group_problem(merged[-1], f"saved group {number}", defaults):
+            raise ValueError(problem)
     return merged
 
 

@@ -7,16 +7,21 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.tensors import local_tensor
-from zerorng._grads.params import ShardedParam
-from zerorng.optim._options import ELEMENTS, NONE, TENSORS
+from zerorng._grads.params import FUSED_DTYPES, ShardedParam
+from zerorng._ops import compact
+from zerorng.optim._options import ELEMENTS, NONE, STATE_BITS, TENSORS
+from zerorng.optim._state_codes import CodedMoment
 from zerorng.optim._state_slice import plain
 
-MASTER = "master"  # The key of a 16-bit parameter's FP32 master, wherever state is saved.
+MASTER = "master"  # The key of a 16-bit parameter's master, or of its remainder, wherever state is saved.
 # All that the classes of torch.optim keep for a parameter.
 TORCH_KEYS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "sum", "square_avg", "grad_avg"}
     | {"acc_delta", "prev", "step_size", "ax", "row_var", "col_var", "variance", "step", "mu_product", "eta", "mu"}
 )
+_IS_SIGNED = {"exp_avg": True, "exp_avg_sq": False, "momentum_buffer": True}  # of the moments that may be compact
+_MASTER_DTYPES = {32: torch.float32, 16: torch.int16, 8: torch.int8}
+_CPU = torch.device("cpu")
 
 Entries = dict[torch.Tensor, dict[str, Any]]
 
@@ -25,7 +30,8 @@ Entries = dict[torch.Tensor, dict[str, Any]]
 class StateFormat:
     """The form of a parameter's state: which entries are sharded, and each one's shape, dtype and device.
 
-    Moments have one FP32 value, or wider, for each element. Updaters, `state_dict()` and checkpoints all ask here.
+    Moments have one FP32 value, or wider, for each element, unless their parameter's `state_bits` are fewer. Updaters,
+    `state_dict()` and checkpoints all ask here.
     """
 
     whole_tensors: bool  # Each parameter has one owner, which keeps the state in the parameter's own shape.
@@ -34,6 +40,9 @@ class StateFormat:
     keys: frozenset[str] = frozenset()  # The entries that the class is known to make.
     everywhere: bool = False  # With `whole_tensors`: every replica is the owner.
     packages: frozenset[str] = frozenset()  # Those of a class that is not torch's, whose state may hold their objects.
+    rule: _ops.Rule | None = None  # The class's fused kernel, which the next two need.
+    bits: int = 32  # The `state_bits` of a group that has none of its own.
+    offloads: bool = False
 
     @property
     def partition(self) -> str:
@@ -55,10 +64,47 @@ class StateFormat:
         start, stop = param.element_range()
         return (stop - start,)
 
-    def new_moments(self, params: list[ShardedParam], device: torch.device) -> list[torch.Tensor]:
-        """A moment of zeros for each of these parameters, for the fused kernels, in one allocation."""
-        made = _ops.persistent_zeros([param.stop - param.start for param in params], torch.float32, device)
-        return [zeros.view(self.shape(param)) for param, zeros in zip(params, made, strict=True)]
+    def device_for(self, device: torch.device) -> torch.device:
+        """Where the state of parameters on `device` is kept."""
+        return _CPU if self.offloads else device
+
+    def new_moments(self, wanted: list[tuple[ShardedParam, str]]) -> list[torch.Tensor]:
+        """Zeros for each of these parameters' keys, for the fused kernels, in one allocation for each dtype."""
+        made: dict[int, torch.Tensor] = {}
+        for bits, dtype in ((32, torch.float32), (16, torch.bfloat16), (8, torch.uint8)):
+            chosen = [(place, param, key) for place, (param, key) in enumerate(wanted) if param.state_bits == bits]
+            numels = [param.stop - param.start for _, param, _ in chosen]
+            sizes = list(map(compact.coded_bytes, numels)) if bits == 8 else numels
+            tensors = _ops.persistent_zeros(sizes, dtype, self.device_for(chosen[0][1].device)) if chosen else []
+            for (place, param, key), zeros in zip(chosen, tensors, strict=True):
+                shape = self.shape(param)
+                made[place] = CodedMoment.of(zeros, shape, _IS_SIGNED[key]) if bits == 8 else zeros.view(shape)
+        return [made[place] for place in range(len(wanted))]
+
+    def master_dtype(self, param: ShardedParam) -> torch.dtype:
+        """That of a 16-bit parameter's master, which for compact state is a remainder."""
+        return _MASTER_DTYPES[param.state_bits]
+
+    def as_master(self, param: ShardedParam, saved: torch.Tensor) -> torch.Tensor:
+        """A saved master in this form. A remainder that has to grow stays one until a step, which has the weight."""
+        saved, dtype = saved.to(self.device_for(param.device)), self.master_dtype(param)
+        if not saved.is_floating_point():
+            return saved if dtype in (saved.dtype, torch.float32) else compact.resized(saved, param.dtype, dtype)
+        return saved.float() if dtype.is_floating_point else compact.remainder_of(saved.float(), param.dtype, dtype)
+
+    def group_problem(self, group: dict[str, Any], where: str, defaults: dict[str, Any]) -> str | None:
+        """Why a group's state can't be kept in this way, if it can't."""
+        bits = self.bits if "state_bits" in defaults else group.get("state_bits", self.bits)
+        if isinstance(bits, bool) or bits not in STATE_BITS:
+            return f"state_bits={bits!r} in {where} is unknown. Use 32, 16 or 8."
+        if (asked := "offload=True" if self.offloads else f"state_bits={bits}" if bits != 32 else None) is None:
+            return None
+        if self.rule is None or not self.rule.covers(group):
+            return f"{asked} is for Adam and AdamW without amsgrad, and for SGD, which {where} is not. Leave it out."
+        wide = [param for param in group["params"] if param.requires_grad and param.dtype not in FUSED_DTYPES]
+        if self.offloads and wide:
+            return f"offload=True can't update {where}'s {wide[0].dtype} parameter. Give it to another optimizer."
+        return None
 
     def own_part(self, param: ShardedParam, value: Any) -> Any:
         """A value that was found under one of the class's keys, with a whole tensor cut down to this rank's part."""
@@ -77,7 +123,16 @@ class StateFormat:
                 f"state[{key!r}] of {param.name} has shape {tuple(tensor.shape)}. It must have the parameter's "
                 f"shape, {tuple(param.shape)}, or that of this rank's slice, {self.shape(param)}."
             )
-        return tensor.to(param.device, torch.float32).contiguous()
+        device, bits = self.device_for(param.device), param.state_bits
+        if isinstance(tensor, CodedMoment):
+            if (bits, tensor.device, tensor.has_sign) == (8, device, _IS_SIGNED[key]):
+                return tensor
+            tensor = tensor.decoded()
+        if bits != 8:
+            return tensor.to(device, torch.float32 if bits == 32 else torch.bfloat16).contiguous()
+        codes = torch.zeros(compact.coded_bytes(tensor.numel()), dtype=torch.uint8, device=device)
+        compact.encode_into(codes, tensor.detach(), _IS_SIGNED[key])
+        return CodedMoment.of(codes, self.shape(param), _IS_SIGNED[key])
 
     def as_loaded(self, param: ShardedParam, key: str, value: Any) -> Any:
         """A saved value on the device, and in the precision, that the update needs."""
@@ -90,4 +145,7 @@ class StateFormat:
         is_real = value.is_floating_point()
         if key == "step" or key in self.scalars:
             return value.to("cpu", torch.promote_types(value.dtype, torch.float32) if is_real else None)
-        return value.to(param.device, param.dtype if value.is_complex() else param.sum_dtype if is_real else None)
+        if param.state_bits != 32 and param.holds_state and key in _IS_SIGNED and value.shape == self.shape(param):
+            return self.as_moment(param, key, value)
+        dtype = param.dtype if value.is_complex() else param.sum_dtype if is_real else None
+        return value.to(self.device_for(param.device), dtype)

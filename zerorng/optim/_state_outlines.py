@@ -44,7 +44,9 @@ class Outline(NamedTuple):
             dtype = self.step_dtype and getattr(torch, self.step_dtype)
             entry["step"] = torch.tensor(self.step, dtype=dtype, device="cpu") if dtype else self.step
         for key, name in self.dtypes.items():
-            entry[key] = torch.empty(format.shape(param), dtype=getattr(torch, name), device=param.device)
+            entry[key] = torch.empty(
+                format.shape(param), dtype=getattr(torch, name), device=format.device_for(param.device)
+            )
         return entry
 
 

@@ -18,6 +18,7 @@ from zerorng.optim._scale import StepScale, norm_rider
 from zerorng.optim._sharing import borrowed_gradients
 from zerorng.optim._updaters.base import Operands
 from zerorng.optim._updaters.foreign import ForeignUpdater
+from zerorng.optim._validation import group_bits
 from zerorng.rng import _hooks as rng_hooks
 
 _NEWS = 1  # No signal has the number 0, so its bit says that a replica's `Watch` has news.
@@ -79,6 +80,13 @@ def _problem(runtime: Runtime, parts: Parts) -> str | None:
             check_group(group, f"group {number}", parts.torch_updater.defaults)
     except ValueError as error:
         return str(error)
+    format, first = runtime.state.format, 0
+    for number, group in enumerate(runtime.param_groups):
+        if problem := format.group_problem(group, f"group {number}", parts.torch_updater.defaults):
+            return problem
+        if group["params"] and (bits := group_bits(group, format)) != params[first].group_bits:
+            return f"state_bits={bits} in group {number} was set after the build. Load the state into a new optimizer."
+        first += len(group["params"])
     if isinstance(updater := parts.updater, ForeignUpdater) and (problem := updater.problem(runtime.param_groups)):
         return problem
     return next(filter(None, [params[index].change() for index in parts.gather.moved()]), None)

@@ -81,7 +81,7 @@ def _average_replicated(grads: ShardedGrads, *, is_excused: bool) -> str | None:
     comms, indices = grads.comms, _replicated(grads)
     if comms.tensor is None or comms.tensor_group is None:
         return None
-    shards = [grads.shards.table[index] for index in indices]
+    shards = [grads.shards.values(index) for index in indices]
     means = [own.clone() for own in shards]
     for mean in means:
         comms.tensor_group.all_reduce(mean, "avg")

@@ -7,6 +7,7 @@ import torch
 
 from zerorng._compat.tensors import is_dtensor, local_tensor
 from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPES, ParamTable, ShardedParam, real_numel
+from zerorng._ops import BLOCK_NUMEL
 from zerorng._plan.chunks import segment_numel, sum_dtype
 from zerorng._plan.partition import Partition, assign
 from zerorng.comm._control.channel import Channel
@@ -42,9 +43,14 @@ def shard_params(
     )
     for row, partition in zip(rows, partitions, strict=True):
         local, (start, stop, holds_state) = local_tensor(row[0]), own_part(partition, data.group_rank)
-        form = local.shape, local.dtype, local.device
-        new.append(ShardedParam(len(earlier) + len(new), *row, *form, partition, start, stop, holds_state))
+        form, bits = (local.shape, local.dtype, local.device), group_bits(groups[row[2] - first], format)
+        new.append(ShardedParam(len(earlier) + len(new), *row, *form, partition, start, stop, holds_state, bits))
     return tuple(new)
+
+
+def group_bits(group: dict[str, Any], format: StateFormat) -> int:
+    """A class with no kernel may have its own meaning for the key."""
+    return 32 if format.rule is None else group.get("state_bits", format.bits)
 
 
 def own_part(partition: Partition, group_rank: int) -> tuple[int, int, bool]:
@@ -57,6 +63,12 @@ def check_fit(params: ParamTable, chunk_bytes: int, ranks: int, whole_tensors: b
     """Check that the options suit these parameters."""
     for dtype in {param.real_dtype for param in params if param.dtype in TRAINABLE_DTYPES}:
         segment_numel(chunk_bytes, ranks, sum_dtype(dtype))
+    least_bytes = ranks * BLOCK_NUMEL * torch.float32.itemsize
+    if chunk_bytes < least_bytes and any(param.state_bits == 8 for param in params):
+        raise ValueError(
+            f"max_chunk_bytes={chunk_bytes} is too small for state_bits=8, whose blocks of {BLOCK_NUMEL} elements "
+            f"can't be cut. Give at least {least_bytes}."
+        )
     for param in params:
         if whole_tensors and is_dtensor(param.tensor) and param.shape != param.tensor.shape:
             raise ValueError(
@@ -71,7 +83,8 @@ def describe(params: ParamTable) -> dict[str, str]:
     for param in params:
         frozen = "" if param.tensor.requires_grad else " frozen"
         placement = "" if param.placement == REPLICATED else f" {param.placement}"
-        facts[param.name] = f"{param.dtype} {tuple(param.shape)}{frozen}{placement} on {param.device.type}"
+        bits = "" if param.group_bits == 32 else f" with state_bits={param.group_bits}"
+        facts[param.name] = f"{param.dtype} {tuple(param.shape)}{frozen}{placement} on {param.device.type}{bits}"
     return {"the number of parameters": str(len(params))} | facts | {"the order": digest(list(facts))}
 
 

@@ -116,6 +116,7 @@ inline at::Tensor copy(const at::Tensor& source, const at::Tensor& target, bool 
     if (!target.numel()) return target;
     std::string name = reads && writes ? "copy" : reads ? "copy to host" : "copy from host";
     launch(seen.launches, name, current_stream, {{source, false}, {target, true}});
+    PinnedAllocator::use(reads ? target : source, reads, name, current_stream);
     bool is_queued = writes ? reads || non_blocking : non_blocking && PinnedAllocator::holds(target.storage().data());
     if (!is_queued) host_wait(end_of(current_stream), name);
     return target;

@@ -55,6 +55,10 @@ PYBIND11_MODULE(_simulated_device, module) {
     module.def("forget_races", forget_races);
     module.def("memory_bytes", memory_bytes);
     module.def("reset_peak", reset_peak);
+    module.def("host_uses", [](uintptr_t impl, bool writes) {
+        auto held = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy((c10::TensorImpl*)impl);
+        PinnedAllocator::use(at::Tensor(held), writes, "the host", std::nullopt);
+    });
 
     py::class_<Nccl, c10::intrusive_ptr<Nccl>, c10d::Backend>(module, "Nccl")
         .def(py::init([](c10d::Backend* gloo, std::chrono::milliseconds timeout) {

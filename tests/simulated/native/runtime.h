@@ -64,6 +64,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 // Ordinary host memory that remembers that it is pinned.
 struct PinnedAllocator final : c10::Allocator {
     static inline std::set<const void*>& blocks = *new std::set<const void*>;
+    static inline auto& accesses = *new std::map<const void*, std::vector<Access>>;  // by block
 
     c10::DataPtr allocate(size_t bytes) override {
         void* data = std::aligned_alloc(kGranuleBytes, (bytes / kGranuleBytes + 1) * kGranuleBytes);
@@ -75,7 +76,24 @@ struct PinnedAllocator final : c10::Allocator {
     static void release(void* data) {
         Lock lock(state_mutex);
         blocks.erase(data);
+        accesses.erase(data);  // torch hands a pinned block out again only after its copies.
         std::free(data);
+    }
+
+    // Log what a use of a flat, pinned tensor races with: by the last kernel on `stream`, or else by the host.
+    static void use(const at::Tensor& tensor, bool writes, const std::string& name, std::optional<size_t> stream) {
+        if (!tensor.is_cpu() || !holds(tensor.storage().data())) return;
+        auto user = std::make_shared<const std::string>(with_caller(name));
+        Lock lock(state_mutex);
+        const Clock& now = stream ? streams[*stream] : host;
+        size_t start = tensor.storage_offset() * tensor.itemsize(), on = stream.value_or(0);
+        Access access{on, now[on], start, start + tensor.nbytes(), writes, false, user};
+        std::vector<Access>& earlier = accesses[tensor.storage().data()];
+        std::erase_if(earlier, [&](const Access& old) { return old.is_before(host); });
+        for (const Access& old : earlier)
+            if (!old.is_before(now) && access.conflicts(old))
+                seen.races[access.describe() + " is not ordered after " + old.describe()]++;
+        if (stream) earlier.push_back(access);
     }
 
     static bool holds(const void* data) {

@@ -1,5 +1,7 @@
 """Updates by zerorng's own kernels."""
 
+import dataclasses
+import hashlib
 import itertools
 import operator
 from collections.abc import Callable
@@ -11,13 +13,15 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.tensors import without_subclass_functions
-from zerorng._grads.params import ShardedParam
-from zerorng._ops import fast_paths
+from zerorng._grads.params import FUSED_DTYPES, ShardedParam
+from zerorng._ops import compact, fast_paths
 from zerorng.optim._scale import StepScale
 from zerorng.optim._state import Entries
+from zerorng.optim._state_codes import stored
 from zerorng.optim._updaters.base import Operands, Updater
+from zerorng.optim._updaters.offload import Offload, OffloadedUpdate
+from zerorng.rng import _hooks as rng_hooks
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _Keys = list[tuple[str, ...] | None]  # Each group's moments; None if the rule does not cover its options.
 
 
@@ -32,6 +36,7 @@ class _Binding(NamedTuple):
     taken: _ops.Int64s
     group_of: list[int]  # for each of `taken`
     rest: list[ShardedParam]
+    is_compact: bool
 
     def holds(self, entries: Entries) -> bool:
         """Whether the program has left the state's objects as they were, and where they were."""
@@ -48,13 +53,16 @@ class FusedUpdater:
     is counted at once, and taken back when the host hears of it.
     """
 
-    def __init__(self, rule: _ops.Rule, fallback: Updater, device: torch.device) -> None:
-        self._rule, self._fallback, self._device, self.format = rule, fallback, device, fallback.format
+    def __init__(
+        self, rule: _ops.Rule, fallback: Updater, device: torch.device, offload: Offload | None = None
+    ) -> None:
+        self._rule, self._fallback, self._offload, self.format = rule, fallback, offload, fallback.format
+        self._device = self.format.device_for(device)
         self._keeps_launches = fast_paths.LAUNCH_CACHE in fast_paths.enabled()
         self.reset()
 
     def reset(self, size: int = 0) -> None:
-        self._moments = tuple(_ops.TensorTable(size, self._device) for _ in range(self._rule.state_count))
+        self._moments = tuple(_ops.StateTable(size, self._device) for _ in range(self._rule.state_count))
         # Each state's "step" is a view of one array, which counts them all in one operation.
         self._steps = np.zeros(size, dtype=np.float32)
         self._step_views = list(torch.from_numpy(self._steps).unbind())
@@ -83,13 +91,20 @@ class FusedUpdater:
         cases = list(zip(bound.group_of, steps[bound.taken].tolist(), strict=True))
         rows = {case: row for row, case in enumerate(dict.fromkeys(cases))}
         skips = range(args.unknown + 1 if isinstance(args, _ops.ScaleOnDevice) else 1)
-        coefficients = [rule.coefficients(groups[group], max(step - k, 1)) for k in skips for group, step in rows]
+        counts = [(groups[group], max(step - k, 1)) for k in skips for group, step in rows]
+        coefficients = np.array([rule.coefficients(*each) for each in counts], dtype=np.float64)
+        if bound.is_compact:
+            coefficients[:, -1] = [(_seed_key() + step) % compact.KEY_LIMIT for _, step in counts]
         row_of = np.full(len(self._steps), -1, dtype=np.int64)
         row_of[bound.taken] = [rows[case] for case in cases]
         self._fallback.prepare(operands._replace(params=bound.rest))
         tables = _ops.UpdateTables(weights, grads, state.masters, self._moments)
         self._counted = steps, scale, partial(_take_back, self._steps, bound.taken)
-        return _ops.Update(rule, tables, np.array(coefficients, dtype=np.float64), row_of, args, self._launches)
+        if (offload := self._offload) is None:
+            return _ops.Update(rule, tables, coefficients, row_of, args, self._launches)
+        tables = dataclasses.replace(tables, params=_ops.TensorTable(len(steps), self._device))
+        on_host = {"threads": offload.threads, "offload": offload, "weights": weights}
+        return OffloadedUpdate(rule, tables, coefficients, row_of, args, **on_host)  # type: ignore[arg-type]
 
     def commit(self) -> None:
         if self._counted is not None:
@@ -97,14 +112,18 @@ class FusedUpdater:
             scale.if_skipped(take_back)
             self._fallback.commit()
 
+    def _counts_steps(self, param: ShardedParam) -> bool:
+        """Whether its state has a "step". Compact state needs one, which keys its rounding."""
+        return self._rule.counts_steps or param.state_bits != 32
+
     def _adds_state(self, operands: Operands, keys: _Keys) -> bool:
         """Whether any parameter lacks a moment, a count or a master."""
         entries, masters = operands.state.entries, operands.state.masters.tensors
-        counts = ("step",) if self._rule.counts_steps else ()
         return any(
             (param.needs_master and masters[param.index] is None)
             or any(
-                entries.get(param.tensor, {}).get(key) is None for key in (*(keys[param.group_index] or ()), *counts)
+                entries.get(param.tensor, {}).get(key) is None
+                for key in (*(keys[param.group_index] or ()), *("step",) * self._counts_steps(param))
             )
             for param in operands.params
         )
@@ -112,29 +131,31 @@ class FusedUpdater:
     def _bind_all(self, operands: Operands, keys: _Keys) -> _Binding:
         entries, taken, rest, lacking = operands.state.entries, [], [], []
         for param in operands.params:
-            if (own_keys := keys[param.group_index]) is None or param.dtype not in _DTYPES:
+            if (own_keys := keys[param.group_index]) is None or param.dtype not in FUSED_DTYPES:
                 rest.append(param)
                 continue
             taken.append(param)
-            if own_keys:
+            if own_keys or self._counts_steps(param):
                 lacking += self._bind(param, operands.state.entry_to_update(param), own_keys)
         operands.state.make_masters(taken, operands.weights)
-        made = self.format.new_moments([param for param, _, _ in lacking], self._device)
+        made = self.format.new_moments([(param, key) for param, key, _ in lacking])
         for (param, key, table), moment in zip(lacking, made, strict=True):
             entries[param.tensor][key] = moment
-            table.put(param.index, moment, param.start)
-        tensors = [entries[param.tensor][key] for param in taken for key in keys[param.group_index] or ()]
-        if self._rule.counts_steps:
-            tensors += [self._step_views[param.index] for param in taken]
+            table.put(param.index, stored(moment), param.start)
+        tensors = [stored(entries[param.tensor][key]) for param in taken for key in keys[param.group_index] or ()]
+        tensors += [self._step_views[param.index] for param in taken if self._counts_steps(param)]
         indices, group_of = np.array([p.index for p in taken], dtype=np.int64), [p.group_index for p in taken]
         found = _contents(entries), tensors, _addresses(tensors)
-        return _Binding(operands.params, keys, *found, indices, group_of, rest)
+        return _Binding(operands.params, keys, *found, indices, group_of, rest, any(p.state_bits != 32 for p in taken))
 
     def _bind(self, param: ShardedParam, own: dict[str, Any], keys: tuple[str, ...]) -> list[Any]:
         """Point the tables at a parameter's state. Returns `(param, key, table)` for each moment that it lacks."""
         index, lacking = param.index, []
-        if not self._rule.counts_steps:
-            self._steps[index] = own.get(keys[0]) is not None
+        is_begun = not keys or own.get(keys[0]) is not None
+        if not self._rule.counts_steps and self._counts_steps(param) and (not is_begun or "step" not in own):
+            own["step"] = int(is_begun and bool(keys))  # Such a rule tells its first step by the count.
+        if not self._counts_steps(param):
+            self._steps[index] = is_begun
         elif own.get("step") is not (view := self._step_views[index]) or view.data_ptr() != self._step_addresses[index]:
             view.data = view.clone()  # The program may have kept it, with the moments that it counted.
             self._steps[index] = float(own.get("step", 0))
@@ -142,11 +163,17 @@ class FusedUpdater:
         for key, table in zip(keys, self._moments, strict=False):
             if (tensor := own.get(key)) is None:
                 lacking.append((param, key, table))
-            elif tensor.data_ptr() != table.columns()[index, 0] or tensor is not table.tensors[index]:
-                table.put(index, self.format.as_moment(param, key, tensor), param.start)
-                if tensor.data_ptr() != table[index].data_ptr():
-                    own[key] = table[index]
+            elif (kept := stored(tensor)).data_ptr() != table.columns()[index, 0] or kept is not table.tensors[index]:
+                moment = self.format.as_moment(param, key, tensor)
+                table.put(index, stored(moment), param.start)
+                if kept.data_ptr() != table[index].data_ptr():
+                    own[key] = table[index] if stored(moment) is moment else moment
         return lacking
+
+
+def _seed_key() -> int:
+    seed, _ = rng_hooks.seed_and_clock() or (0, 0)
+    return int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=3).digest(), "little")
 
 
 def _take_back(steps: np.ndarray, taken: _ops.Int64s) -> None:
