@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -186,10 +186,11 @@ class DeepSpeed(Contender):
 class Zerorng(Contender):
     label = "zerorng"
     exchanges_once = False
+    own_options: ClassVar[dict[str, Any]] = {}
 
     def build(self) -> None:
         self.optimizer = zerorng.optim.AdamW(
-            self.model.parameters(), max_grad_norm=MAX_GRAD_NORM, seed=0, **ADAMW, **self.options
+            self.model.parameters(), max_grad_norm=MAX_GRAD_NORM, seed=0, **ADAMW, **self.own_options, **self.options
         )
 
     def step(self, loss_of: Loss) -> Tensor:
@@ -205,6 +206,18 @@ class Zerorng(Contender):
 
 class ZerorngPerExchange(Zerorng):
     label, exchanges_once = "zerorng, `per_exchange`", True
+
+
+class Zerorng16Bits(Zerorng):
+    label, own_options = "zerorng, `state_bits=16`", {"state_bits": 16}
+
+
+class Zerorng8Bits(Zerorng):
+    label, own_options = "zerorng, `state_bits=8`", {"state_bits": 8}
+
+
+class ZerorngOffload(Zerorng):
+    label, own_options = "zerorng, `offload`", {"offload": True}
 
 
 class ZerorngOverlap(Zerorng):
@@ -241,6 +254,9 @@ CONTENDERS: dict[str, type[Contender]] = {
     "zerorng-no-sync": ZerorngNoSync,
     "zerorng-per-exchange": ZerorngPerExchange,
     "zerorng-overlap": ZerorngOverlap,
+    "zerorng-16": Zerorng16Bits,
+    "zerorng-8": Zerorng8Bits,
+    "zerorng-offload": ZerorngOffload,
 }
 SHARDED_PEERS = ("zero-redundancy", "fairscale", "fsdp2", "deepspeed")
 PEERS = ("ddp", *SHARDED_PEERS)

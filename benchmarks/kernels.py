@@ -60,14 +60,14 @@ class Workload:
         update = ops.Update(rule, tables, np.array([row]), self.zeros, ops.Scale(3.0, 0.5))
         return functools.partial(update.apply, self.pieces)
 
-    def compact_update(self, bits: int) -> Call:
+    def compact_update(self, bits: int, weights: torch.dtype = BF16) -> Call:
         masters, *state = (ops.StateTable(self.count, self.device) for _ in range(3))
         size, dtype = (compact.coded_bytes(self.numel), torch.uint8) if bits == 8 else (self.numel, BF16)
         for index in range(self.count):
             masters.put(index, torch.zeros(self.numel, dtype=getattr(torch, f"int{bits}"), device=self.device))
             for table in state:
                 table.put(index, torch.zeros(size, dtype=dtype, device=self.device))
-        tables = ops.UpdateTables(self.table(BF16), self.table(), masters, tuple(state))
+        tables = ops.UpdateTables(self.table(weights), self.table(), masters, tuple(state))
         update = ops.Update(ops.ADAM, tables, np.array([ADAMW]), self.zeros, ops.Scale(3.0, 0.5))
         return functools.partial(update.apply, self.pieces)
 

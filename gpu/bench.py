@@ -11,6 +11,7 @@ from gpu import jobs
 from gpu.machine import Machine, prepare
 
 _GOAL = 0.8  # zerorng's clipped step on one GPU, as a part of the time of torch's fused AdamW with clipping
+_OFFLOAD_GOAL = 1.15
 _CHUNKS = {True: ("4MiB", "16MiB", "64MiB", "256MiB"), False: ("16KiB",)}  # on a GPU, and at toy size
 
 
@@ -30,6 +31,9 @@ def _race(machine: Machine, ranks: int, entries: list[str], limit_s: float) -> d
                 peak = "-" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 2**20:.0f}"
                 figures = f"{result['ms']:11.2f}{result['spread']:8.0%}{ratio:>12}{peak:>10}{result['loss']:9.4f}"
                 print(f"  {result['label']:44}{figures}", flush=True)
+    if {"zerorng", "zerorng-offload"} <= results.keys():
+        ratio = results["zerorng-offload"]["ms"] / results["zerorng"]["ms"]
+        print(f"  With offload a step takes {ratio:.2f} of the resident one; the goal is {_OFFLOAD_GOAL}.", flush=True)
     if results:
         print(f"  Each trained {next(iter(results.values()))['workload']}.", flush=True)
     return results
@@ -45,10 +49,12 @@ def _against_the_goal(results: dict[str, dict[str, Any]]) -> str:
 
 def main() -> int:
     machine = prepare(__doc__)
-    alone = ["zerorng", "fused", "alone"]
+    offload = ["zerorng-offload"] if machine.gpus else []
+    alone = ["zerorng", "fused", "alone", "zerorng-8", *offload]
     several = [
         "zerorng",
         "zerorng-overlap",
+        *offload,
         "ddp",
         "zero-redundancy",
         "fsdp2",

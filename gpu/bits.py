@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 import zerorng
+from gpu.check import SKIPPED
 from gpu.rank import Job
 from gpu.support import OPTIONS, digest, loss_of, mlp, numbers, require, start
 
 _STEPS, _SAVED_AT, _MICROBATCHES = 4, 2, 5
 _EXPECTED, _CHECKPOINT = "digest", "checkpoint"
+_NO_GPU = f"{SKIPPED}there is no GPU"
 
 
 def unbroken(job: Job) -> str:
@@ -22,6 +24,11 @@ def unbroken(job: Job) -> str:
 
 def same_and_saved(job: Job) -> str:
     return _require_expected(job, _train(job, saves=True))
+
+
+def offloaded(job: Job) -> str:
+    """The gather overlaps too, so that all the streams are at work."""
+    return _require_expected(job, _train(job, offload=True, overlap_gather=True)) if job.has_gpu else _NO_GPU
 
 
 def resume(job: Job) -> str:
@@ -36,25 +43,26 @@ def as_on_the_cpu(job: Job) -> None:
 
 def _update_and_drop(job: Job, device: torch.device) -> dict[str, str]:
     digests = {}
-    for name, dtype in [("AdamW", torch.float32), ("AdamW", torch.bfloat16), ("SGD", torch.float32)]:
+    cases = [("AdamW", torch.float32, 32), ("AdamW", torch.bfloat16, 32), ("SGD", torch.float32, 32)]
+    for name, dtype, bits in [*cases, ("AdamW", torch.bfloat16, 8), ("AdamW", torch.float16, 16)]:
         start(job)
         params = [nn.Parameter(numbers(size, shape=[size]).to(device, dtype)) for size in (70_001, 5, 4096)]
-        optimizer = getattr(zerorng.optim, name)(params, lr=0.01, weight_decay=0.1, max_grad_norm=1.0)
+        optimizer = getattr(zerorng.optim, name)(params, lr=0.01, weight_decay=0.1, max_grad_norm=1.0, state_bits=bits)
         for step in range(3):
             torch.autograd.backward(params, [numbers(step, shape=param.shape).to(param) for param in params])
             optimizer.step()
             optimizer.zero_grad()
-        digests[f"{name} in {dtype}"] = digest(params)
+        digests[f"{name} in {dtype}, with {bits}-bit state"] = digest(params)
         optimizer.close()
     start(job)
     return digests | {"dropout": digest([zerorng.nn.dropout(numbers(shape=(33, 1001)).to(device), 0.3)])}
 
 
-def _train(job: Job, *, saves: bool = False, resumes: bool = False) -> str:
+def _train(job: Job, *, saves: bool = False, resumes: bool = False, **options: bool) -> str:
     """One layer is bf16, for the masters."""
     model = mlp(start(job, deterministic=True).device, dropout=True)
     model[0].bfloat16().register_forward_hook(lambda _, __, output: output.float())
-    optimizer = zerorng.optim.AdamW(model.parameters(), model=model, lr=0.01, max_grad_norm=0.1, **OPTIONS)
+    optimizer = zerorng.optim.AdamW(model.parameters(), model=model, lr=0.01, max_grad_norm=0.1, **OPTIONS, **options)
     if resumes:
         zerorng.load(job.folder / _CHECKPOINT, model=model, optimizer=optimizer)
     for step in range(_SAVED_AT if resumes else 0, _STEPS):

@@ -30,6 +30,7 @@ def _plan(gpus: int) -> _Plan:
         "bits:unbroken": "a deterministic run with dropout repeats",
         "training:follow_torch:AdamW": "AdamW with max_grad_norm matches plain torch",
         "bits:as_on_the_cpu": "the update, the norm and dropout give the CPU's bits",
+        "bits:offloaded": "offload changes no bit",
         "training:never_wait": "the host does not wait for the GPU in a clipped step",
         "training:refuse_capture": "capturing backward in a CUDA graph is refused",
     }
@@ -46,7 +47,13 @@ def _plan(gpus: int) -> _Plan:
     return [
         (max(2, min(gpus, 8)), several),
         (1, one),
-        (3, {"bits:same_and_saved": "the same run gives the bits of 1 rank"}),
+        (
+            3,
+            {
+                "bits:same_and_saved": "the same run gives the bits of 1 rank",
+                "bits:offloaded": "so it does with offload",
+            },
+        ),
         (4, four),
         (2, {"training:lose_a_rank": "a rank dies in backward, and the other names it"}),
         (2, trainers),

@@ -11,35 +11,41 @@ struct alignas(kLineBytes) Tile {
     Span span() { return {reinterpret_cast<char*>(bits), Dtype::float32}; }
 };
 
-inline void draw(Tile& __restrict high, Tile& __restrict low, uint32_t first, int count) {
-    for (int i = 0; i < count; ++i) {
-        const uint32_t word = mix(first + i);
-        high.bits[i] = word >> 16, low.bits[i] = word & 0xffff;
+struct alignas(kLineBytes) Noise {
+    uint16_t high[kCompactNumel], low[kCompactNumel];
+
+    void draw(uint32_t first, int count) {
+        for (int i = 0; i < count; ++i) {
+            const uint32_t word = mix(first + i);
+            high[i] = word >> 16, low[i] = word;
+        }
     }
-}
+    const uint16_t* of_table(int k) const { return k % 2 ? low : high; }
+};
 
 inline int32_t magnitude(int32_t bits) {
     const int32_t rest = bits & 0x7fffffff;
     return rest < 0x7fc00000 ? rest : 0x7fc00000;
 }
 
-inline void to_bfloat16(uint16_t* __restrict to, const Tile& values, const Tile& noise, int count) {
+inline void to_bfloat16(uint16_t* __restrict to, const Tile& values, const uint16_t* noise, int count) {
     for (int i = 0; i < count; ++i) {
-        to[i] = (values.bits[i] >> 16 & 0x8000) | (magnitude(values.bits[i]) + noise.bits[i]) >> 16;
+        to[i] = (values.bits[i] >> 16 & 0x8000) | (magnitude(values.bits[i]) + noise[i]) >> 16;
     }
 }
 
 template <bool kSigned>
-inline void decode(int32_t* __restrict to, const uint8_t* __restrict codes, int32_t base, int count) {
+inline void decode(int32_t* __restrict to, const uint8_t* __restrict codes, uint16_t base, int count) {
     for (int i = 0; i < count; ++i) {
-        const uint32_t code = codes[i], level = kSigned ? code & 127 : code;
-        to[i] = (level ? level + base : 0) << 20 | (kSigned ? code >> 7 << 31 : 0);
+        const uint16_t code = codes[i], level = kSigned ? code & 127 : code;
+        const uint16_t upper = (level ? level + base : 0) << 4 | (kSigned ? code << 8 & 0x8000 : 0);
+        to[i] = uint32_t(upper) << 16;
     }
 }
 
 // Returns the block's base.
 template <bool kSigned>
-inline int16_t encode(uint8_t* __restrict codes, const int32_t* values, const int32_t* noise, int count) {
+inline int16_t encode(uint8_t* __restrict codes, const int32_t* values, const uint16_t* noise, int count) {
     int16_t rounded[kBlockNumel], top = 0;  // A negative value has the sign bit too.
     for (int i = 0; i < count; ++i) {
         const int32_t level = (magnitude(values[i]) + (noise[i] << 4 | 8)) >> 20;
@@ -66,11 +72,12 @@ inline void load_moment(Tile& to, Span from, const int16_t* bases, bool is_signe
     }
 }
 
-inline void store_moment(Span to, int16_t* bases, const Tile& from, const Tile& noise, bool is_signed, int count) {
+inline void store_moment(Span to, int16_t* bases, const Tile& from, const uint16_t* noise, bool is_signed, int count) {
     if (to.dtype == Dtype::bfloat16) return to_bfloat16(to.as<uint16_t>(), from, noise, count);
     for (int i = 0; i < count; i += kBlockNumel, ++bases) {
         uint8_t* const codes = to.as<uint8_t>() + i;
-        const int32_t *const values = from.bits + i, *const random = noise.bits + i;
+        const int32_t* const values = from.bits + i;
+        const uint16_t* const random = noise + i;
         if (count - i < kBlockNumel) *bases = (is_signed ? encode<true> : encode<false>)(codes, values, random, count - i);
         else if (is_signed) *bases = encode<true>(codes, values, random, kBlockNumel);
         else *bases = encode<false>(codes, values, random, kBlockNumel);
@@ -84,17 +91,44 @@ struct Masters {
     static constexpr int kDropped = std::max(kLacking - 8 * int(sizeof(Rest)), 0);
     static constexpr int32_t kUnit = 1 << kDropped, kMost = (1 << (8 * sizeof(Rest) - 1)) - 1;
 
-    static void load(Tile& __restrict to, const Stored* weights, const Rest* __restrict rests, int count) {
-        widen_span(to.floats(), weights, count);
-        for (int i = 0; i < count; ++i) to.bits[i] = uint32_t(to.bits[i]) + (uint32_t(rests[i]) << kDropped);
-        check<Scalar<float>>(to.floats(), weights, check<Wide>(to.floats(), weights, 0, count), count);
+    // A bfloat16 is a float's upper half, so it needs no conversion, and a master fails its check only as a NaN.
+    static void load(Tile& __restrict to, const Stored* __restrict weights, const Rest* __restrict rests, int count) {
+        if constexpr (std::is_same_v<Stored, BFloat>) {
+            for (int i = 0; i < count; ++i) {
+                const uint32_t weight = uint32_t(weights[i].bits) << 16;
+                const uint32_t master = weight + (uint32_t(rests[i]) << kDropped);
+                to.bits[i] = is_nan(master) ? weight : master;
+            }
+        } else {
+            widen_span(to.floats(), weights, count);
+            for (int i = 0; i < count; ++i) to.bits[i] = uint32_t(to.bits[i]) + (uint32_t(rests[i]) << kDropped);
+            check<Scalar<float>>(to.floats(), weights, check<Wide>(to.floats(), weights, 0, count), count);
+        }
     }
 
-    static void store(Stored* weights, Rest* __restrict rests, Tile& __restrict from, const Tile& high, const Tile& low,
+    static void store(Stored* __restrict weights, Rest* __restrict rests, Tile& __restrict from, const Noise& noise,
                       int count) {
+        if constexpr (std::is_same_v<Stored, BFloat>) {
+            for (int i = 0; i < count; ++i) {
+                const uint32_t raised = uint32_t(from.bits[i]) + (noise.high[i] & (kUnit - 1));
+                const uint32_t bits = is_nan(from.bits[i]) ? 0xffff0000 : raised;
+                const uint16_t low = uint16_t(bits) & -kUnit, away = (noise.low[i] & 1) * (2 * kUnit) - kUnit;
+                const uint16_t moved = low + (away & -uint16_t(low == 0x8000));
+                weights[i].bits = uint16_t(bits >> 16) + (moved >> 15);
+                rests[i] = Rest(int16_t(moved) >> kDropped);
+            }
+        } else {
+            store_any(weights, rests, from, noise, count);
+        }
+    }
+
+  private:
+    static bool is_nan(uint32_t bits) { return int32_t(bits & 0x7fffffff) > 0x7f800000; }
+
+    static void store_any(Stored* weights, Rest* __restrict rests, Tile& __restrict from, const Noise& noise, int count) {
         for (int i = 0; i < count; ++i) {
-            const uint32_t bits = (uint32_t(from.bits[i]) + (high.bits[i] & (kUnit - 1))) & -kUnit;
-            const uint32_t away = (low.bits[i] & 1) * (2 * kUnit) - kUnit;
+            const uint32_t bits = (uint32_t(from.bits[i]) + (noise.high[i] & (kUnit - 1))) & -kUnit;
+            const uint32_t away = (noise.low[i] & 1) * (2 * kUnit) - kUnit;
             const uint32_t moved = bits + ((bits & ((1 << kLacking) - 1)) == 1 << (kLacking - 1) ? away : 0);
             from.bits[i] = is_nan(from.bits[i]) ? from.bits[i] : int32_t(moved);
         }
@@ -106,9 +140,6 @@ struct Masters {
             rests[i] = Rest(is_nan(from.bits[i]) ? 0 : rest);
         }
     }
-
-  private:
-    static bool is_nan(int32_t bits) { return (bits & 0x7fffffff) > 0x7f800000; }
 
     template <class L>
     static int check(float* masters, const Stored* weights, int i, int end) {

@@ -108,13 +108,14 @@ void update_as(const Update& update, int64_t begin, int64_t end) {
 template <template <class> class Row, class Stored, class Rest>
 void update_compact(const Update& update, int64_t begin, int64_t end) {
     constexpr int kStateCount = Row<float>::kStateCount;
-    Tile masters, moments[kStateCount], noise[2];
+    Tile masters, moments[kStateCount];
+    Noise noise;
     for (int64_t i = begin; i < end; i += kCompactNumel) {
         const int count = int(std::min<int64_t>(kCompactNumel, end - i));
         Update wide = update;
         wide.param = update.param.from(i), wide.grad = update.grad.from(i), wide.master = update.master.from(i);
         int16_t* bases[kStateCount] = {};
-        draw(noise[0], noise[1], update.first_draw + uint32_t(i), count);
+        noise.draw(update.first_draw + uint32_t(i), count);
         for (int k = 0; k < kStateCount; ++k) {
             wide.state[k] = update.state[k].from(i);
             if (!is_compact(wide.state[k].dtype)) continue;
@@ -129,11 +130,12 @@ void update_compact(const Update& update, int64_t begin, int64_t end) {
             Masters<Stored, Rest>::load(masters, weights, wide.master.as<Rest>(), count);
             wide.param = masters.span();
             update_as<Row, float, float>(wide, 0, count);
-            Masters<Stored, Rest>::store(weights, wide.master.as<Rest>(), masters, noise[0], noise[1], count);
+            Masters<Stored, Rest>::store(weights, wide.master.as<Rest>(), masters, noise, count);
         }
         for (int k = 0; k < kStateCount; ++k) {
             if (!bases[k]) continue;
-            store_moment(update.state[k].from(i), bases[k], moments[k], noise[k % 2], Row<float>::is_signed(k), count);
+            store_moment(update.state[k].from(i), bases[k], moments[k], noise.of_table(k), Row<float>::is_signed(k),
+                         count);
         }
     }
 }

@@ -43,7 +43,10 @@ def bf16(settings: Settings, report: Report) -> None:
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         report.say("This processor multiplies bf16 matrices up to 50 times slower than FP32 ones, so the batch is cut.")
         shape = {"tokens": 4}
-    results = _compare(settings, report, settings.workload(dtype="bfloat16", **shape), rounds=12, steps=1)
+    workload, names = settings.workload(dtype="bfloat16", **shape), (*EVERYONE, "zerorng-16", "zerorng-8")
+    results = _compare(settings, report, workload, rounds=20, steps=1, names=names)
+    _smaller(results, "zerorng-8", "zero-redundancy", report)
+    ahead(results, "zerorng-8", ("zerorng",), "FP32 state", report)
     report.say("zerorng and DeepSpeed keep FP32 masters and moments. The others update in bf16, which is less work.")
     ahead(results, "zerorng", PEERS, "every peer", report)
 
@@ -63,6 +66,7 @@ def tiny(settings: Settings, report: Report) -> None:
     workload = settings.workload(tiny_tensors=40 if settings.small else 2000, tokens=8)
     results = _compare(settings, report, workload, rounds=40, steps=1)
     ahead(results, "zerorng", PEERS, "every peer", report, most=0.85)
+    _smaller(results, "zerorng", "ddp", report)
 
 
 def heavy(settings: Settings, report: Report) -> None:
@@ -75,6 +79,7 @@ def single(settings: Settings, report: Report) -> None:
     names = ("alone", "fused", "zerorng")
     results = _compare(settings, report, settings.workload(), rounds=40, steps=1, names=names, ranks=1)
     ahead(results, "zerorng", ("fused",), CONTENDERS["fused"].label, report)
+    _smaller(results, "zerorng", "fused", report)
 
 
 def ahead(
@@ -89,6 +94,13 @@ def ahead(
         margin = f" by {1 - most:.0%}" if most < 1 else ""
         wanted = f"{CONTENDERS[ours].label} is ahead of {whom}{margin}{where}"
         report.target(wanted, measured, ratios[best].value <= most)
+
+
+def _smaller(results: Results, ours: str, rival: str, report: Report) -> None:
+    if {ours, rival} <= results.keys():
+        ratio = results[ours].peak_bytes / results[rival].peak_bytes
+        wanted = f"the peak of {CONTENDERS[ours].label} is no higher than that of {CONTENDERS[rival].label}"
+        report.target(wanted, f"{ratio:.2f} of it", ratio <= 1)
 
 
 def table(results: Results, report: Report, **more_columns: dict[str, str]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import zerorng
-from examples.gpt.options import SETTINGS
+from examples.gpt.options import OPTIONAL_SETTINGS, SETTINGS
 from examples.gpt.text import Corpus
 
 
@@ -18,6 +18,8 @@ class RunFolder:
 
     def __init__(self, options: Namespace, corpus: Corpus) -> None:
         self.settings = {name: getattr(options, name) for name in SETTINGS} | {"data": corpus.digest[:16]}
+        given = vars(options)
+        self.settings |= {name: given[name] for name, usual in OPTIONAL_SETTINGS.items() if given[name] != usual}
         digest = hashlib.sha256(json.dumps(self.settings).encode()).hexdigest()
         self.path: Path = options.out or Path("runs", f"gpt-{digest[:8]}")
         self._unfinished = self.path / "checkpoints" / "unfinished"
@@ -31,11 +33,12 @@ class RunFolder:
         if zerorng.latest_checkpoint(self._unfinished) is None:
             return []
         saved = zerorng.load(self._unfinished, **state)
-        for name, value in saved["settings"].items():
-            if value != self.settings[name]:
+        settings = OPTIONAL_SETTINGS | self.settings
+        for name, value in (OPTIONAL_SETTINGS | saved["settings"]).items():
+            if value != settings[name]:
                 raise ValueError(
                     f"{self.path} holds an unfinished run with --{name.replace('_', '-')} {value}, "
-                    f"not {self.settings[name]}. Repeat its flags to resume it, or give another --out."
+                    f"not {settings[name]}. Repeat its flags to resume it, or give another --out."
                 )
         return saved["losses"]
 

@@ -17,6 +17,8 @@ SETTINGS = (
     *("layers", "heads", "width", "context", "dropout", "dtype", "seed"),
     *("steps", "microbatches", "microbatch_size", "lr", "warmup", "weight_decay", "clip"),
 )
+# More of them, with their defaults, at which they are left out of a run's name and of its checkpoint.
+OPTIONAL_SETTINGS = {"beta2": 0.99, "per_exchange": 1, "state_bits": 32}
 
 
 def leave(message: str | None, status: int) -> NoReturn:
@@ -76,6 +78,9 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--steps", type=positive, default=2000, help="optimizer steps")
     add("--microbatches", type=positive, default=4, help="in a step, over all replicas")
     add("--microbatch-size", type=positive, default=3, help="sequences in a micro-batch")
+    add("--per-exchange", type=positive, help="micro-batches that a replica adds up before it sends them")
+    add("--state-bits", type=int, choices=[32, 16, 8], help="of each element of AdamW's moments")
+    add("--beta2", type=_number(float, 0, 1), help="the decay of AdamW's second moment")
     add("--lr", type=amount, default=1e-3, help="peak learning rate; the cosine ends at a tenth of it")
     add("--warmup", type=count, help="steps of warm-up; without it, a twentieth of --steps")
     add("--weight-decay", type=amount, default=0.1, help="on matrices")
@@ -85,6 +90,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("ranks").add_argument
     add("--tensor-parallel", type=positive, default=1, help="ranks that split each block")
     add("--chunk-bytes", help="limit on one message, such as 65536 or 1MiB; without it, the optimizer's own")
+    add("--overlap-gather", action="store_true", help="gather the new weights during the next forward pass")
+    add("--offload", action="store_true", help="keep a GPU's gradients and state in the host's memory")
     add("--device", choices=["cpu", "cuda"], help="without it, zerorng.init chooses")
 
     add = parser.add_argument_group("output").add_argument
@@ -96,6 +103,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         help="steps between checkpoints; 0 saves only on SIGTERM and at the end",
     )
 
+    parser.set_defaults(**OPTIONAL_SETTINGS)
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch finds none")

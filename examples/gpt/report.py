@@ -61,22 +61,24 @@ def memory_table(optimizer: zerorng.ShardedOptimizer, layout: zerorng.Layout) ->
     """What each rank holds between steps, beside what an unsharded job holds on every rank."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     itemsize = weights[0].itemsize
-    state_copies = 2 if itemsize == 4 else 3  # Adam's moments, and a master of 16-bit weights, all in float32
+    state_copies = 2 if itemsize == 4 else 3  # Adam's moments, and a master of 16-bit weights
 
-    def row(name: str, weight_numel: int, owned_numel: int, peak: str) -> str:
-        parts = [itemsize * weight_numel, 4 * owned_numel, 4 * state_copies * owned_numel]
+    def row(name: str, weight_numel: int, owned_numel: int, moment_bytes: int, peak: str) -> str:
+        parts = [itemsize * weight_numel, 4 * owned_numel, state_copies * moment_bytes]
         return f"{name:<12}" + "".join(f"{size / 1e6:>11.2f}" for size in (*parts, sum(parts))) + f"{peak:>14}"
 
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    counts = torch.zeros(layout.world_size, 3, dtype=torch.int64)
+    counts = torch.zeros(layout.world_size, 4, dtype=torch.int64)
     counts[layout.rank, 0] = sum((w.to_local() if isinstance(w, DTensor) else w).numel() for w in weights)
-    counts[layout.rank, 1] = sum(state["exp_avg"].numel() for state in optimizer.state.values() if "exp_avg" in state)
-    counts[layout.rank, 2] = peak_bytes
+    moments = [state["exp_avg"] for state in optimizer.state.values() if "exp_avg" in state]
+    counts[layout.rank, 1:] = torch.tensor(
+        [sum(map(Tensor.numel, moments)), sum(m.nbytes for m in moments), peak_bytes]
+    )
     lines = ["Memory, MB      weights  gradients  optimizer      total  process peak"]
-    for rank, (held, owned, peak_bytes) in enumerate(summed_over_ranks(counts.to(layout.device)).tolist()):
-        lines.append(row(f"rank {rank}", held, owned, f"{peak_bytes / 1e6:.0f}"))
+    for rank, (*sizes, peak_bytes) in enumerate(summed_over_ranks(counts.to(layout.device)).tolist()):
+        lines.append(row(f"rank {rank}", *sizes, f"{peak_bytes / 1e6:.0f}"))
     numel = sum(weight.numel() for weight in weights)
-    return "\n".join([*lines, row("unsharded", numel, numel, "").rstrip()])
+    return "\n".join([*lines, row("unsharded", numel, numel, 4 * numel, "").rstrip()])
 
 
 def plot_losses(losses: list[float], validation: float, path: Path) -> None:

@@ -35,8 +35,12 @@ class Trainer:
                 {"params": [p for p in self.model.parameters() if p.ndim == 1], "weight_decay": 0.0},
             ],
             lr=options.lr,
-            betas=(0.9, 0.99),
+            betas=(0.9, options.beta2),
             max_grad_norm=options.clip or None,
+            model=self.model,
+            overlap_gather=options.overlap_gather,
+            state_bits=options.state_bits,
+            offload=options.offload,
             **({} if options.chunk_bytes is None else {"max_chunk_bytes": options.chunk_bytes}),
         )
         self.scheduler = zerorng.optim.WarmupCosineLR(self.optimizer, options.warmup, options.steps, min_ratio=0.1)
@@ -47,7 +51,7 @@ class Trainer:
         """Take the next step, and return its mean loss."""
         options = self.options
         self.optimizer.zero_grad()
-        loop = zerorng.microbatches(options.microbatches)
+        loop = zerorng.microbatches(options.microbatches, per_exchange=options.per_exchange)
         for i in loop:
             # A batch depends on the step and on `i`, never on the rank, so a resumed run has no data state to load.
             generator = zerorng.rng.generator("batch", len(self.losses), i)

@@ -54,7 +54,7 @@ def test_step_compares_like_with_like(tmp_path):
     "suite, contenders",
     [
         ("accumulate", ["fsdp2", "zerorng", "zerorng-no-sync", "zerorng-per-exchange"]),
-        ("bf16", ["ddp", "zerorng"]),
+        ("bf16", ["ddp", "zerorng", "zerorng-8"]),
         ("tiny", ["ddp", "zerorng"]),
         ("single", ["fused", "zerorng"]),
         ("heavy", ["fairscale", "ddp"]),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import zerorng
-from tests.checkpoint import format_2, format_2_fields
+from tests.checkpoint import format_2, format_2_compact, format_2_fields
 from tests.checkpoint.support import load_noting
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import rank
@@ -55,6 +55,15 @@ def test_the_optional_fields_open():
     format_2_fields.train(run)
     assert run["boxed"].state["calls"] == 3 and torch.equal(boxed, -(1 + 2 + 3) * gradient)
     assert wrapped.unique().tolist() == [-(1 + 1.5 + 1.75)]
+
+
+@on_ranks(1, 4)
+def test_compact_state_opens_and_goes_on_as_it_would_have():
+    format_2_compact.train(unbroken := format_2_compact.build(), range(9))
+    load_noting(format_2_compact.FOLDER, **(resumed := format_2_compact.build()))
+    format_2_compact.train(resumed, range(3, 9))
+    states = [run["optimizer"].state_dict()["state"] for run in (resumed, unbroken)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["object", "enum", "tensor"])

@@ -8,6 +8,7 @@ from torch import nn
 
 import zerorng
 from tests.ranks import run_ranks
+from tests.twins import world
 from zerorng._cli import estimate, shapes, text
 from zerorng._cli.main import main
 
@@ -22,6 +23,8 @@ CLASSES = {
     "adafactor": ("Adafactor", {}),
 }
 CASES = [*((name, None) for name in CLASSES), ("adamw", "tensors"), ("adamw", "none"), ("adafactor", "none")]
+CASES = [(*case, 32, 1) for case in CASES]  # the class, the partition, the state's bits, and passes in a run
+CASES += [("adamw", None, 8, 1), ("adamw", "tensors", 16, 1), ("sgd-momentum", None, 8, 1), ("adam", None, 32, 2)]
 
 
 def awkward():
@@ -52,10 +55,11 @@ def state_bytes(optimizer):
     return sum(value.nbytes for state in states for key, value in state.items() if key != "step" and value is not None)
 
 
-def train(optimizer, params):
+def train(optimizer, params, run=1):
     for _ in range(2):
         optimizer.zero_grad()
-        sum(param.float().square().sum() for param in params).backward()
+        for _ in zerorng.microbatches(run * world(), per_exchange=run) if run > 1 else [0]:
+            sum(param.float().square().sum() for param in params).backward()
         optimizer.step()
 
 
@@ -66,9 +70,9 @@ def measure(transport):
         class_name, options = CLASSES[name[0]]
         params = list(awkward().parameters())
         optimizer = getattr(zerorng.optim, class_name)(
-            params, max_chunk_bytes=CHUNK_BYTES, transport=transport, partition=name[1], **options
+            params, max_chunk_bytes=CHUNK_BYTES, transport=transport, partition=name[1], state_bits=name[2], **options
         )
-        train(optimizer, params)
+        train(optimizer, params, name[3])
         parts, last = optimizer._zerorng.parts(), optimizer.last_step
         held = [
             sum(t.nbytes for t in table.tensors if t is not None)
@@ -97,7 +101,16 @@ def test_the_plan_is_what_ranks_measure(ranks, transport):
     for rank, measured in enumerate(run_ranks(ranks, measure, transport)):
         for name in CASES:
             rule, relays = estimate.OPTIMIZERS[name[0]], transport == "process_group"
-            planned, chunks = estimate.sharded(params, ranks, rule, CHUNK_BYTES, relays=relays, partition=name[1])
+            planned, chunks = estimate.sharded(
+                params,
+                ranks,
+                rule,
+                CHUNK_BYTES,
+                relays=relays,
+                partition=name[1],
+                state_bits=name[2],
+                sends_sums=name[3] > 1,
+            )
             *held, gradients, parameters, relayed = (by_rank[rank] for by_rank in vars(planned).values())
             assert [*held, gradients + relayed, parameters] == measured[name], name
             # The real order of gradients may pack them a little differently.
@@ -136,8 +149,29 @@ def test_7b_on_64_ranks(capsys):
         return " ".join(f"{7e9 * count / 2**30:.2f} GiB" for count in bytes_a_parameter)
 
     command, share = "--parameters 7B --ranks 64 --dtype bf16", 63 / 64
-    assert totals(capsys, command) == [row(2 + 16 / 64, 8, 16), row(6 * share, 4 * share, 4 * share)]
-    assert totals(capsys, f"{command} --microbatches 4")[1] == row(18 * share, 4 * share, 4 * share)
+    assert totals(capsys, command) == [row(2 + 16 / 64, 8, 16), row(4 * share, 4 * share, 4 * share)]
+    assert totals(capsys, f"{command} --microbatches 4")[1] == row(10 * share, 4 * share, 4 * share)
+    in_a_run = [row(6 + 16 / 64, 8, 16), row(6 * share, 4 * share, 4 * share)]
+    assert totals(capsys, f"{command} --microbatches 4 --per-exchange 4 --overlap-gather") == in_a_run
+    for flags, held in (("--state-bits 16", 2 + 10 / 64), ("--state-bits 8", 2 + 7.03 / 64), ("--offload", 2)):
+        assert totals(capsys, f"{command} {flags}")[0] == row(held, 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--memory 80GiB", "are the defaults"),
+        ("--memory 80GiB --activations 20GiB", "are state_bits=16:"),
+        ("--memory 40GiB", "are state_bits=8:"),
+        ("--memory 24GiB", "are offload=True:"),
+        ("--memory 80GiB --microbatches 4 --per-exchange 4", "are state_bits=16, per_exchange=4:"),
+        ("--memory 12GiB", "No settings fit: the smallest, offload=True, take 14."),
+        ("--memory 24GiB --optimizer rmsprop", "No settings fit: the smallest, the defaults"),
+    ],
+)
+def test_it_names_the_cheapest_settings_that_fit(capsys, arguments, words):
+    assert main(f"plan --parameters 7B --ranks 2 --dtype bf16 {arguments}".split()) == 0
+    assert words in capsys.readouterr().out
 
 
 def test_a_model_takes_the_dtype_asked_for(capsys):
@@ -161,6 +195,9 @@ def test_a_model_takes_the_dtype_asked_for(capsys):
         ("plan --parameters 7B --ranks 3 --max-chunk-bytes 8", "3 ranks need at least 12 bytes"),
         ("plan --parameters 7B --ranks 2 --max-chunk-bytes 1kB", "too many to plan"),
         ("plan --parameters 1M --ranks 1B --max-chunk-bytes 8GiB", "too many to plan"),
+        ("plan --parameters 7B --ranks 2 --memory much", "'much' is not a size"),
+        ("plan --parameters 7B --ranks 2 --offload --device cpu", "--offload needs --device cuda"),
+        ("plan --parameters 7B --ranks 2 --state-bits 8 --optimizer adagrad", "are for adamw, adam and sgd"),
         ("plan --ranks 2 --model torch.nn", "names no function"),
         ("plan --ranks 2 --model no_such_module:build", "can't be imported"),
         ("plan --ranks 2 --model torch.nn:Linear", "must take no arguments"),

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from examples.gpt import report
 from examples.gpt.__main__ import main
-from examples.gpt.options import SETTINGS, parse
+from examples.gpt.options import OPTIONAL_SETTINGS, SETTINGS, parse
 from examples.gpt.text import load_corpus
 from examples.gpt.train import Trainer
 from tests.ranks import run_python, run_ranks, start_python, torchrun
@@ -194,4 +194,5 @@ def test_a_bad_flag_gets_one_line(arguments, message):
 
 def test_every_option_is_a_setting_or_is_known_to_leave_the_run_alone():
     free = {"data", "encoding", "tensor_parallel", "chunk_bytes", "device", "out", "save_every"}
-    assert set(vars(parse([]))) == set(SETTINGS) | free
+    free |= {"overlap_gather", "offload"}
+    assert set(vars(parse([]))) == {*SETTINGS, *OPTIONAL_SETTINGS, *free}

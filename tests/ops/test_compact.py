@@ -108,10 +108,11 @@ def rare_rows(step):
 )
 def test_adam_moves_as_it_does_in_fp32(gradient_at, steps):
     moves, largest, roots = trained(gradient_at, steps, 32)
-    for bits, bias, spread in ((16, 0.005, 0.05), (8, 0.02, 0.2)):
+    for bits, bias, spread in ((16, 0.003, 0.03), (8, 0.04, 0.15)):
         its_moves, its_largest, its_roots = trained(gradient_at, steps, bits)
+        assert (its_roots / roots).square().mean() == pytest.approx(1, abs=0.005)
         assert (its_roots / roots).median() == pytest.approx(1, abs=bias)
-        assert (its_moves * moves).sum() / moves.square().sum() == pytest.approx(1, abs=2 * bias)
+        assert (its_moves * moves).sum() / moves.square().sum() == pytest.approx(1, abs=bias)
         assert (its_moves - moves).norm() / moves.norm() < spread
         assert its_largest < 1.5 * largest
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from zerorng._grads.params import real_numel
-from zerorng._ops import IN_FLIGHT, Int64s
+from zerorng._grads.params import compact_bits, real_numel
+from zerorng._ops import BLOCK_NUMEL, IN_FLIGHT, Int64s
+from zerorng._ops.compact import CODED_BLOCK_BYTES
 from zerorng._plan.chunks import plan_chunks, segment_numel, sum_dtype
 from zerorng._plan.partition import assign
 from zerorng.comm._transports.shared_memory import mapped_bytes
@@ -25,6 +26,7 @@ class StateSize:
 
     per_element: int = 0
     of_whole: Callable[[torch.Size], int] | None = None
+    is_fused: bool = False  # Only then may it be compact, or offloaded.
 
 
 def _factored(shape: torch.Size) -> int:
@@ -32,10 +34,10 @@ def _factored(shape: torch.Size) -> int:
 
 
 OPTIMIZERS = {
-    "adamw": StateSize(2),
-    "adam": StateSize(2),
-    "sgd": StateSize(0),
-    "sgd-momentum": StateSize(1),
+    "adamw": StateSize(2, is_fused=True),
+    "adam": StateSize(2, is_fused=True),
+    "sgd": StateSize(0, is_fused=True),
+    "sgd-momentum": StateSize(1, is_fused=True),
     "adagrad": StateSize(1),
     "rmsprop": StateSize(1),
     "adafactor": StateSize(of_whole=_factored),
@@ -67,8 +69,13 @@ def sharded(
     *,
     relays: bool = False,
     partition: str | None = None,
+    state_bits: int = 32,
+    sends_sums: bool = False,
 ) -> tuple[Footprint, int]:
-    """zerorng's footprint, and the chunks of one pass over the trainable parameters. A process group `relays`."""
+    """zerorng's footprint, and the chunks of one pass over the trainable parameters.
+
+    A process group `relays`. A rank that `sends_sums` of several passes sends them in FP32 or wider.
+    """
     _require_plannable(params, ranks, chunk_bytes)
     sizes, total = [(real_numel(param), param.requires_grad) for param in params], Footprint.zeros(ranks)
     if partition == ELEMENTS and state.of_whole is not None:
@@ -88,13 +95,18 @@ def sharded(
             else:
                 total.gradients_relayed += (summed - owned).clip(0) * itemsize
                 total.parameters_sent += (owned - summed).clip(0) * dtype.itemsize
-            total.masters += owned * itemsize * (dtype != sum_dtype(dtype))
+            bits = compact_bits(param, param.dtype, state_bits)
+            stored = itemsize if bits == 32 else bits // 8
+            moment = -(-owned // BLOCK_NUMEL) * CODED_BLOCK_BYTES if bits == 8 else owned * stored
+            total.masters += owned * stored * (dtype != sum_dtype(dtype))
             total.state += (
-                owned.clip(max=1) * state.of_whole(param.shape) if state.of_whole else owned * state.per_element
-            ) * itemsize
+                owned.clip(max=1) * state.of_whole(param.shape) * itemsize
+                if state.of_whole
+                else moment * state.per_element
+            )
     chunks = [chunk for chunk in plan_chunks(reversed(trainable), chunk_bytes) if ranks > 1]
     for chunk in chunks:
-        total.gradients_sent += (chunk.widths.sum() - chunk.widths) * chunk.dtype.itemsize
+        total.gradients_sent += (chunk.widths.sum() - chunk.widths) * chunk.gradient_dtype(not sends_sums).itemsize
         total.parameters_sent += chunk.widths * (ranks - 1) * chunk.dtype.itemsize
     return total, len(chunks)
 

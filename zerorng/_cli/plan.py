@@ -9,11 +9,12 @@ import torch
 
 from zerorng._cli import estimate, shapes, text
 from zerorng._cli.estimate import OPTIMIZERS, Footprint
+from zerorng._cli.settings import Job, Settings
 from zerorng.comm._limits import default_chunk_bytes, parse_chunk_bytes
-from zerorng.optim._options import NONE, PARTITIONS
+from zerorng.optim._options import NONE, PARTITIONS, STATE_BITS
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
-_HELD = {"parameters": "parameters", "gradients": "gradients", "masters": "FP32 masters", "state": "optimizer state"}
+_HELD = {"parameters": "parameters", "gradients": "gradients", "masters": "masters", "state": "optimizer state"}
 
 
 def add_commands(subparsers: Any) -> None:
@@ -27,9 +28,22 @@ def add_commands(subparsers: Any) -> None:
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw")
     add("--partition", choices=PARTITIONS, help="how the state is divided (default: the optimizer's)")
     add("--microbatches", type=text.count, default=1, metavar="COUNT", help="a rank a step (default: 1)")
+    add("--per-exchange", type=text.count, default=1, metavar="COUNT", help="micro-batches in a run (default: 1)")
+    add("--state-bits", type=int, choices=STATE_BITS, default=32, help="of each moment's element (default: 32)")
+    add("--offload", action="store_true", help="keep gradients, state and masters on the host")
+    add("--overlap-gather", action="store_true", help="it changes neither memory nor traffic")
+    add("--memory", type=_size, metavar="SIZE", help="of a device, such as 80GiB: name the cheapest settings that fit")
+    add("--activations", type=_size, default=0, metavar="SIZE", help="to leave free of --memory (default: 0)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="sets the chunks and buffers (default: cuda)")
     add("--max-chunk-bytes", metavar="SIZE", help="such as 16MiB (default: the optimizer's)")
     parser.set_defaults(run=run)
+
+
+def _size(given: str) -> int:
+    try:
+        return parse_chunk_bytes(given)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{given!r} is not a size. Give one such as 80GiB or 24GB") from None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,11 +54,14 @@ def run(args: argparse.Namespace) -> int:
     else:
         params = shapes.of_model(args.model, dtype)
 
-    relays = args.device == "cuda"
-    ours, chunks = estimate.sharded(params, args.ranks, rule, chunk_bytes, relays=relays, partition=args.partition)
-    columns = {"zerorng": _column(ours, args.microbatches)}
+    job = Job(params, args.ranks, rule, chunk_bytes, args.device, args.partition, args.microbatches)
+    settings = Settings(args.state_bits, args.offload, args.per_exchange)
+    if problem := job.problem(settings):
+        raise ValueError(problem)
+    ours, chunks, offloaded = job.footprint(settings)
+    columns = {"zerorng": _column(ours, job.exchanges(settings))}
     columns["DDP"] = _column(estimate.replicated(params, args.ranks, rule, masters=False), 1)
-    if ours.masters.any():
+    if any(param.itemsize == 2 and param.requires_grad for param in params):
         columns["DDP with masters"] = _column(estimate.replicated(params, args.ranks, rule, masters=True), 1)
     labels = [*(f"  {label}" for label in _HELD.values()), "  total", "  gradients", "  parameters", "  total"]
     rows = [[label, *map(text.size, sizes)] for label, *sizes in zip(labels, *columns.values(), strict=True)]
@@ -57,7 +74,9 @@ def run(args: argparse.Namespace) -> int:
             [["Held by a rank", *columns], *held, ["", *blank], ["Sent by a rank in a step", *blank], *sent], ">"
         )
     )
-    print("", *_notes(params, args, chunks, chunk_bytes), sep="\n")
+    print("", *_notes(job, settings, chunks, offloaded), sep="\n")
+    if args.memory is not None:
+        print("", _advice(job, settings, args.memory - args.activations), sep="\n")
     return 0
 
 
@@ -81,23 +100,41 @@ def _describe(params: list[torch.Tensor], args: argparse.Namespace) -> str:
     )
 
 
-def _notes(params: list[torch.Tensor], args: argparse.Namespace, chunks: int, chunk_bytes: int) -> list[str]:
-    largest = max(param.nbytes for param in params if param.requires_grad)
+def _notes(job: Job, settings: Settings, chunks: int, offloaded: int) -> list[str]:
+    largest, limit, has_runs = job.largest_gradient_bytes(), job.chunk_bytes, job.exchanges(settings) < job.microbatches
     notes = [f"Activations come on top. So does, in backward, about the largest gradient: {text.size(largest)}."]
-    if args.ranks > 1 and args.device == "cuda":
+    if offloaded:
+        notes.append(f"The host holds {text.size(offloaded)} for each of its ranks.")
+    if job.ranks == 1:
+        return notes
+    if job.device == "cuda":
         notes.append(f"Gradients that wait to be sent take up to {text.size(2 * largest)} more.")
-    if args.ranks > 1 and args.partition == NONE:
-        whole = sum(param.numel() * max(param.itemsize, 4) for param in params if param.requires_grad)
-        notes.append(f"During a step every rank also holds the whole gradient: {text.size(whole)}.")
-    if args.ranks > 1:
-        private, shared = (estimate.buffer_bytes(args.ranks, chunk_bytes, shared_memory=way) for way in (False, True))
-        on_one_host = f", or {text.size(shared)} in all on one host" if args.device == "cpu" else ""
-        notes.append(f"Buffers take at most {text.size(private)} a rank{on_one_host}.")
-        notes.append(f"Chunks: {chunks:,} in each backward and each step, of at most {text.size(chunk_bytes)}.")
-        if args.device == "cuda" and args.ranks > 6 and any(p.itemsize == 2 and p.requires_grad for p in params):
-            notes.append("Between hosts of three or more GPUs, NCCL's ring sends the gradients in FP32: twice this.")
-        if args.microbatches > 1:
-            notes.append(
-                "DDP is counted with no_sync(). per_exchange= also sends once, but holds whole FP32 gradients."
-            )
+    if job.partition == NONE:
+        notes.append(
+            f"During a step every rank also holds the whole gradient: {text.size(job.whole_gradient_bytes())}."
+        )
+    private, shared = (estimate.buffer_bytes(job.ranks, limit, shared_memory=way) for way in (False, True))
+    on_one_host = f", or {text.size(shared)} in all on one host" if job.device == "cpu" else ""
+    notes.append(f"Buffers take at most {text.size(private)} a rank{on_one_host}.")
+    notes.append(f"Chunks: {chunks:,} in each backward and each step, of at most {text.size(limit)}.")
+    is_narrow = not has_runs and any(param.itemsize == 2 and param.requires_grad for param in job.params)
+    if job.device == "cuda" and job.ranks > 6 and is_narrow:
+        notes.append("Between hosts of three or more GPUs, NCCL's ring sends the gradients in FP32: twice this.")
+    if job.exchanges(settings) > 1:
+        notes.append(f"DDP is counted with no_sync(). --per-exchange {job.microbatches} also sends once.")
     return notes
+
+
+def _advice(job: Job, given: Settings, free_bytes: int) -> str:
+    needs = {}
+    for settings in job.choices(given.per_exchange):
+        if (needed := needs.setdefault(settings, job.peak_bytes(settings))) <= free_bytes:
+            left = text.size(free_bytes - needed)
+            return (
+                f"The cheapest settings that fit are {settings.describe()}: {text.size(needed)}, with {left} to spare."
+            )
+    least = min(needs, key=needs.__getitem__)
+    return (
+        f"No settings fit: the smallest, {least.describe()}, take {text.size(needs[least])} before activations. "
+        "Use 16-bit parameters, or split the model with tensor or pipeline parallelism."
+    )

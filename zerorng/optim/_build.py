@@ -92,7 +92,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
     if model is not None:
         _admit_model(admission, model, tensors)
 
-    transport, reason = choose_transport(options.transport, data, device, chunk_bytes)
+    transport, reason = choose_transport(options.transport, data, device, chunk_bytes, stages_chunks=options.offload)
     if device.type != "cpu" and channels.topology.layout.world_size > 1:
         ctrl_c.listen()
     inform(f"Transport: {transport.name}, because {reason}.")

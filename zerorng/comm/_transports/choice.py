@@ -18,10 +18,15 @@ _NATIVE = {shared_memory.NAME: shared_memory.connect, sockets.NAME: sockets.conn
 TRANSPORTS = ("auto", *_NATIVE, ProcessGroupTransport.name)
 
 
-def choose_transport(wanted: str, channel: Channel, device: torch.device, chunk_bytes: int) -> tuple[Transport, str]:
-    """The transport for these ranks, and why it is that one. Collective."""
+def choose_transport(
+    wanted: str, channel: Channel, device: torch.device, chunk_bytes: int, *, stages_chunks: bool = False
+) -> tuple[Transport, str]:
+    """The transport for these ranks, and why it is that one. Collective.
+
+    One replica has no buffer for the limit to bound, unless it `stages_chunks` on their way to the host.
+    """
     if channel.size == 1:
-        return Alone(device, default_chunk_bytes(device)), "there is one replica"
+        return Alone(device, chunk_bytes if stages_chunks else default_chunk_bytes(device)), "there is one replica"
     is_accelerator, has_links = device.type != "cpu", channel.reduce(_ops.links_available(), all, _WHAT)
     refusals: list[str] = []
     for name in _NATIVE if wanted == "auto" else _NATIVE.keys() & {wanted}:
