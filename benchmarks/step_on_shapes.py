@@ -54,7 +54,7 @@ def stand_ins(counts: Counter[str]) -> Iterator[None]:
     def counter(name: str, result: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **_: counts.update([name]) or result(*args)
 
-    def raw_view(tensor: torch.Tensor, _: torch.device) -> tuple[int, int, int]:
+    def raw_view(tensor: torch.Tensor, *_: Any) -> tuple[int, int, int]:
         return id(tensor.untyped_storage()) << 8, tables.DTYPES.index(tensor.dtype), tensor.numel()
 
     def download(words: torch.Tensor, *_: Any) -> Any:
@@ -116,7 +116,7 @@ class Rank:
         on_group = ProcessGroupTransport(channel, META, limit, backend_scatter=True, backend_gather=True)
         comms: Any = SimpleNamespace(data=channel, tensor=None, model=None, device=META, chunk_bytes=limit)
         comms.transport, comms.traffic = on_group if ranks > 1 else Alone(META, limit), Traffic(0)
-        comms.fast_paths = frozenset([fast_paths.DEVICE_NORM])
+        comms.fast_paths, comms.offloads = frozenset([fast_paths.DEVICE_NORM]), False
 
         shards, self._order = GradShards(META, ranks), ReduceOrder(limit)
         shards.extend(params)
@@ -125,7 +125,7 @@ class Rank:
         shards.received(self._order.covers, Progress())
         self._grads: Any = SimpleNamespace(comms=comms, shards=shards, params=params)
 
-        format, self._groups = state_format_of(torch.optim.AdamW, None, {}), [{"params": tensors}]
+        format, self._groups = state_format_of(torch.optim.AdamW, None), [{"params": tensors}]
         fallback = TorchUpdater(torch.optim.AdamW, {}, format)
         fallback.add(self._groups, params)
         self._updater, self._scales = FusedUpdater(_ops.ADAM, fallback, META), Scales(comms, 1.0, waits=False)
@@ -143,7 +143,7 @@ class Rank:
         sums = gather.gradients(grads.shards)
         update = self._updater.prepare(Operands(own, self._groups, gather.table, sums, self._state, scale))
         self._updater.commit()
-        gather.start(self._order.chunks_for(grads.shards.present), update).wait()
+        gather.run(self._order.chunks_for(grads.shards.present), update)
         self._history.record(scale, grads.comms.traffic.take())
         self._history.announce_skip("skip", speaker=True)
 

@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 
-import tests.ranks  # noqa: F401  Its fork server has imported torch, and serves the benchmark's ranks too.
 from benchmarks import network, paired
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS
@@ -16,6 +15,7 @@ from benchmarks.rank import Entry, Turn
 from benchmarks.report import Report
 from benchmarks.suites import hosts, peers
 from benchmarks.workload import Workload
+from tests.ranks import run_python  # Its fork server has imported torch, and serves the benchmark's ranks too.
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 
@@ -139,3 +139,14 @@ def test_a_limited_link_slows_a_step_whose_gather_overlaps():
         (result,) = race([entry], 1, 2, lambda entry: hosts._torchrun(pair, entry))
     assert result.wire_bytes(network.HEADER_BYTES) == pytest.approx(4 * result.parameters, rel=0.02)
     assert len(result.step_ms) == 2 and sum(result.step_ms) / 1000 >= 4 * result.parameters / 2e7
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "words"),
+    [
+        ("step_on_shapes", [], "545"),
+        ("kernels", ["--numel", "4096", "--rounds", "1"], "AdamW bf16, 8 bits"),
+    ],
+)
+def test_the_scripts_beside_the_suites_run(module, arguments, words):
+    assert words in run_python("-m", f"benchmarks.{module}", *arguments).stdout

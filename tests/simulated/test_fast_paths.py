@@ -20,10 +20,19 @@ from zerorng.optim._device_scale import DeviceScale
 @on_simulated(2)
 def test_doctor_passes_every_fast_path_and_names_the_switch_of_a_broken_one():
     layout = zerorng.init(0, device=DEVICE)
-    assert compare(layout, "process_group") == dict.fromkeys(fast_paths.NAMES, True)
+    assert compare(layout, "process_group") == dict.fromkeys(set(fast_paths.NAMES) - {fast_paths.TRANSIENT}, True)
     with mock.patch.object(DeviceScale, "if_skipped"), fast_paths.only(fast_paths.DEVICE_NORM):
         ((_, passed, cure),) = doctor._fast_path_verdicts([compare(layout, "process_group")])
     assert not passed and cure == "set ZERORNG_FAST_PATHS_OFF=device_norm"
+
+
+@on_simulated(1)
+def test_doctor_passes_those_of_one_replica():
+    assert compare(zerorng.init(0, device=DEVICE), "none") == {
+        "device_norm": True,
+        "launch_cache": True,
+        "transient": True,
+    }
 
 
 @on_simulated(2)

@@ -13,7 +13,7 @@ from torch import nn
 import zerorng
 from zerorng import rng
 from zerorng._ops import fast_paths
-from zerorng._ops.fast_paths import DEVICE_NORM, LAUNCH_CACHE, RELAY, RUN_AHEAD
+from zerorng._ops.fast_paths import DEVICE_NORM, LAUNCH_CACHE, RELAY, RUN_AHEAD, TRANSIENT
 
 _STEPS, _SKIPPED, _STOCK_CLIPPED = 4, 1, 3
 
@@ -22,7 +22,11 @@ def compare(layout: zerorng.Layout, transport: str) -> dict[str, bool]:
     """For each fast path that is on and that these ranks would take, whether it gave this rank the plain way's bits."""
     is_accelerator, has_group = layout.device.type != "cpu", transport == "process_group"
     uses = {DEVICE_NORM: is_accelerator, LAUNCH_CACHE: is_accelerator or has_group}
-    uses |= {RELAY: has_group, RUN_AHEAD: is_accelerator and has_group}
+    uses |= {
+        RELAY: has_group,
+        RUN_AHEAD: is_accelerator and has_group,
+        TRANSIENT: is_accelerator and transport == "none",
+    }
     names = [name for name in fast_paths.NAMES if uses[name] and name in fast_paths.enabled()]
     partitions = {name: "tensors" if name == RELAY else "elements" for name in names}
     plain = {each: _train(layout, has_group, each) for each in dict.fromkeys(partitions.values())}

@@ -53,7 +53,8 @@ class ShardedGrads:
     def __init__(self, optimizer_id: str, comms: Comms, lifecycle: Lifecycle, owner: weakref.ref[Owner]) -> None:
         self.optimizer_id, self.comms, self.lifecycle = optimizer_id, comms, lifecycle
         self.params: ParamTable = ()
-        self.shards = GradShards(comms.device, comms.data.size, offloads=comms.offloads)
+        is_transient = fast_paths.TRANSIENT in comms.fast_paths
+        self.shards = GradShards(comms.device, comms.data.size, offloads=comms.offloads, is_transient=is_transient)
         self.log: list[Edit] = []
         self.operands: dict[tuple[str, int], Operands] = {}  # This rank's parts of the tensors in `log`'s formulas.
         self.cleared = ClearedGrads()

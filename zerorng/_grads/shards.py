@@ -14,6 +14,7 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.interrupts import to_the_end
+from zerorng._compat.tensors import is_only_owner
 from zerorng._grads.formulas import Operands
 from zerorng._grads.maps import Map
 from zerorng._grads.params import SPLIT, ParamTable, ShardedParam
@@ -45,8 +46,12 @@ class GradShards:
     the same changes at the same time, and each change moves `version` on.
     """
 
-    def __init__(self, device: torch.device, replicas: int, *, offloads: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, replicas: int, *, offloads: bool = False, is_transient: bool = False
+    ) -> None:
         self._device = device
+        # One replica's shards are whole gradients. Transient ones have memory only until they are cleared.
+        self.is_transient = is_transient
         self.params: ParamTable = ()
         self.version = 0
         self._squared_version = -1  # That of a reduction which adds up the squares on its way.
@@ -93,8 +98,8 @@ class GradShards:
         self._squares = _ops.Squares(0, self._device)
 
     def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
-        """Where a reduction is to add these parameters' gradients. `received` must follow."""
-        self._allocate(covers)
+        """Where a reduction is to add these parameters' gradients. `provide` and `received` must follow."""
+        self._allocate(covers & (self._pieces[:, 2] == 0) if self.is_transient else covers)
         for index in sorted(self._borrowers):
             to_the_end(self._convert, index, True, {})
             self._origins[index] = Origin.NONE
@@ -106,6 +111,16 @@ class GradShards:
             self._squares.clear()
             self._squared_version = self.version
         return self._store.sums(~self.present, self._squares if self._squared_version == self.version else None)
+
+    def provide(self, indices: list[int], gradients: _ops.TensorTable) -> None:
+        """Give transient shards their memory, before these gradients are added: each one's own, if that is free."""
+        for index in (index for index in indices if not self._allocated[index]):
+            param, own = self.params[index], gradients.tensors[index]
+            if own is None or own.dtype is not param.sum_dtype or not is_only_owner(own):
+                with torch.inference_mode(False):
+                    own = torch.empty(param.partition.numel, dtype=param.sum_dtype, device=self._device)
+            self.table.put(index, own.view(-1))
+            self._allocated[index] = True
 
     def _allocate(self, covers: Flags) -> None:
         new = where(covers & ~self._allocated)
@@ -180,6 +195,9 @@ class GradShards:
             self._borrowers = {index for index in self._borrowers if not chosen[index]}
         if edit.op == edits.CLEAR:
             self.present &= ~chosen
+            if self.is_transient:
+                self._allocated &= self.present
+                self.table.drop_all(where(~self._allocated))
             return
         if edit.op in (edits.MULTIPLY, edits.DIVIDE):
             scale = torch.Tensor.mul_ if edit.op == edits.MULTIPLY else torch.Tensor.div_

@@ -1,4 +1,4 @@
-"""The off switches of the paths that exist for an accelerator's speed. `doctor` compares each with the plain way."""
+"""The off switches of the paths that exist for an accelerator's sake. `doctor` compares each with the plain way."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator
 
 VARIABLE = "ZERORNG_FAST_PATHS_OFF"
-DEVICE_NORM, LAUNCH_CACHE, RELAY, RUN_AHEAD = NAMES = ("device_norm", "launch_cache", "relay", "run_ahead")
+NAMES = ("device_norm", "launch_cache", "relay", "run_ahead", "transient")
+DEVICE_NORM, LAUNCH_CACHE, RELAY, RUN_AHEAD, TRANSIENT = NAMES
 _forced: frozenset[str] | None = None
 
 

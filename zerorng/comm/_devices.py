@@ -45,12 +45,15 @@ def warn_if_shared(channel: Channel, device: torch.device | None, what: str) -> 
         )
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the current stream records a graph."""
+    ask = device.type != "cpu" and getattr(getattr(torch, device.type), "is_current_stream_capturing", None)
+    return bool(ask and ask())
+
+
 def require_no_capture(device: torch.device) -> None:
-    """Refuse to go on while the current stream records a graph."""
-    if device.type != "cpu":
-        is_capturing = getattr(getattr(torch, device.type), "is_current_stream_capturing", None)
-        if is_capturing is not None and is_capturing():
-            raise RuntimeError(_CAPTURED)
+    if is_capturing(device):
+        raise RuntimeError(_CAPTURED)
 
 
 def _identity(device: torch.device) -> list[str]:

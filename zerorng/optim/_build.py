@@ -23,6 +23,7 @@ from zerorng.comm._control.registry import default_timeout_s, open_channel, regr
 from zerorng.comm._limits import default_chunk_bytes, parse_timeout
 from zerorng.comm._state_server import state_server
 from zerorng.comm._streams import side_stream
+from zerorng.comm._transports.base import Alone
 from zerorng.comm._transports.choice import choose_transport
 from zerorng.comm._transports.process_group import ProcessGroupTransport
 from zerorng.optim import _replica, _resizing, _topology
@@ -38,6 +39,7 @@ from zerorng.optim._plain_steps import follow_plain_steps
 from zerorng.optim._replica import Replica, unheld
 from zerorng.optim._runtime import Config, Parts, Runtime
 from zerorng.optim._state import Entries, ShardedState
+from zerorng.optim._state_format import StateFormat
 from zerorng.optim._takeover import BUILD, average_first_gradients, take_over
 from zerorng.optim._updaters.base import Updater
 from zerorng.optim._updaters.foreign import ClassUpdater, ForeignUpdater
@@ -97,7 +99,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
         ctrl_c.listen()
     inform(f"Transport: {transport.name}, because {reason}.")
     movers = transport, side_stream(device), Traffic(data.group_rank)
-    fast = _fast_paths(device, transport.name, torch_updater.format.partition)
+    fast = _fast_paths(device, transport.name, torch_updater.format)
     sets = channels.topology, data, channels.tensor, channels.model
     comms = Comms(*sets, device, chunk_bytes, *movers, fast, options.offload)
     lifecycle, rule = Lifecycle(), _ops.rule_for(kind)
@@ -190,11 +192,13 @@ def _class_updater(origin: Origin, groups: list[Group], options: Options, channe
     return ForeignUpdater(origin.optimizer, choice, channels.data)
 
 
-def _fast_paths(device: torch.device, transport: str, partition: str) -> frozenset[str]:
+def _fast_paths(device: torch.device, transport: str, format: StateFormat) -> frozenset[str]:
     """Those that are turned on, and that this optimizer has a use for."""
     is_accelerator, has_group = device.type != "cpu", transport == ProcessGroupTransport.name
-    uses = {fast_paths.DEVICE_NORM: is_accelerator, fast_paths.RELAY: has_group and partition == TENSORS}
+    uses = {fast_paths.DEVICE_NORM: is_accelerator, fast_paths.RELAY: has_group and format.partition == TENSORS}
     uses[fast_paths.RUN_AHEAD] = has_group and is_accelerator
+    # On the CPU it would save nothing: glibc's heap grows by more than it frees.
+    uses[fast_paths.TRANSIENT] = is_accelerator and transport == Alone.name and not format.offloads
     return frozenset(name for name in fast_paths.enabled() if uses.get(name))
 
 

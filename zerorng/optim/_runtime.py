@@ -21,6 +21,7 @@ from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._protocol.requests import Barrier, Quit
 from zerorng.comm._control.channel import Channel, Withdrawn
+from zerorng.comm._devices import is_capturing
 from zerorng.comm._state_server import StateServer, is_serving
 from zerorng.comm._transports.process_group import ProcessGroupTransport
 from zerorng.optim import _param_groups
@@ -145,6 +146,14 @@ class Runtime:
         if self._parts is not None:
             self._parts.gather.abandon()
             self._parts.server.release(self._parts.grads.optimizer_id)
+
+    def free_cleared(self) -> None:
+        if (
+            self._parts is not None
+            and self.lifecycle.status is Status.ACTIVE
+            and not is_capturing(self._parts.comms.device)
+        ):
+            self._parts.engine.free_cleared()
 
     def note_clear_after(self, error: BaseException) -> None:
         if self._parts is not None:

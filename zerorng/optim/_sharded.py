@@ -159,6 +159,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for param in group["params"]:
                 param.grad = None
+        self._zerorng.free_cleared()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, and copy its weights from the first replica. Every rank must call it."""

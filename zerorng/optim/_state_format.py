@@ -78,7 +78,7 @@ class StateFormat:
             tensors = _ops.persistent_zeros(sizes, dtype, self.device_for(chosen[0][1].device)) if chosen else []
             for (place, param, key), zeros in zip(chosen, tensors, strict=True):
                 shape = self.shape(param)
-                made[place] = CodedMoment.of(zeros, shape, _IS_SIGNED[key]) if bits == 8 else zeros.view(shape)
+                made[place] = CodedMoment.of(zeros, shape, _IS_SIGNED[key]) if bits == 8 else _shaped(zeros, shape)
         return [made[place] for place in range(len(wanted))]
 
     def master_dtype(self, param: ShardedParam) -> torch.dtype:
@@ -149,3 +149,7 @@ class StateFormat:
             return self.as_moment(param, key, value)
         dtype = param.dtype if value.is_complex() else param.sum_dtype if is_real else None
         return value.to(self.device_for(param.device), dtype)
+
+
+def _shaped(flat: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return flat if flat.shape == shape else flat.view(shape)  # A needless view takes half a kilobyte.
