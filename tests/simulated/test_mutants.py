@@ -1,6 +1,6 @@
 """Take out each wait in zerorng's stream code, and see that a scenario reports a race.
 
-This is the only file here that knows zerorng's insides. No wait is redundant: each has a scenario that needs it.
+No wait is redundant: each has a scenario that needs it.
 """
 
 import inspect
