@@ -181,16 +181,6 @@ def ordered_sum(case, device=CPU):
     return [*build.memory, *([squares.words] if squares else [])]
 
 
-def sum_in_place(case, device=CPU):
-    build = Builder(case, device)
-    table, squares = build.table(build.working), ops.Squares(1, device)
-    before = [tensor.clone() for tensor in table.tensors]
-    sums = ops.Sums(table, np.ones(build.count, dtype=bool), squares)
-    sums.add(build.pieces(unit=ops.BLOCK_NUMEL)[0], build.tensor(0, build.working), int64s([-1]), table)
-    assert_same_bits(table.tensors, before)
-    return [*build.memory, squares.words]
-
-
 def sum_squares(case, device=CPU):
     build = Builder(case, device)
     squares, table = ops.Squares(3, device), build.table(None, case.dtype, case.dtype, build.working)
@@ -278,7 +268,7 @@ def compact_sgd(case, device=CPU):
     return sgd(case, device, _compact_update)
 
 
-SCENARIOS = [pack, unpack, moves, ordered_sum, sum_in_place, sum_squares, adam, sgd, compact_adam, compact_sgd]
+SCENARIOS = [pack, unpack, moves, ordered_sum, sum_squares, adam, sgd, compact_adam, compact_sgd]
 
 
 def check_conversions(dtype, device=CPU):

@@ -88,12 +88,25 @@ def test_other_partitions_and_an_overlapped_gather_change_no_bit(tmp_path):
         assert train(model, optimizer, [2]) == expected, options
 
 
-@on_ranks(2)
-def test_torchs_distributed_checkpoint_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("put_away", [lambda data: data.new_empty(0), torch.zeros_like])
+def test_a_state_dict_is_whole_while_the_weights_are_put_away(put_away):
     model, optimizer = build()
     train(model, optimizer, range(2))
+    weights = copy.deepcopy(model.state_dict())
+    for param in model.parameters():
+        param.data = put_away(param.data)
+    state, (model, optimizer) = optimizer.state_dict(), build()
+    optimizer.load_state_dict(state), model.load_state_dict(weights)
+    assert train(model, optimizer, [2]) == train(*build(), range(3))
+
+
+@pytest.mark.parametrize("name", HYPER)
+@on_ranks(2)
+def test_torchs_distributed_checkpoint_resumes_exactly(name, tmp_path):
+    model, optimizer = build(name)
+    train(model, optimizer, range(2))
     dcp.save(dict(zip("01", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
-    expected, (model, optimizer) = train(model, optimizer, [2]), build()
+    expected, (model, optimizer) = train(model, optimizer, [2]), build(name)
     dcp.load(states := dict(zip("01", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
     set_state_dict(model, optimizer, model_state_dict=states["0"], optim_state_dict=states["1"])
     assert train(model, optimizer, [2]) == expected
@@ -174,8 +187,12 @@ def test_programs_read_and_edit_compact_moments(bits):
     if bits == 8:
         with pytest.raises(RuntimeError, match=r"through a view.*full_state"):
             state["exp_avg"].view(-1).unsqueeze(0).zero_()
+        with pytest.raises(ValueError, match="read-only"):
+            state["exp_avg"].numpy().fill(0)
+    kept = state["exp_avg_sq"].as_subclass(torch.Tensor)
     with optimizer.full_state(weight) as edited:
         edited["exp_avg_sq"][3:] = 0
+    assert kept.count_nonzero() == (0 if rank() else 21)
     assert whole("exp_avg_sq")[:3].all() and not whole("exp_avg_sq")[3:].any()
     state["exp_avg"] = torch.ones_like(weight, dtype=torch.float32)
     assert_same_everywhere(train(model, optimizer, [2]))

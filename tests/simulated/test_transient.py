@@ -1,5 +1,7 @@
 """On one accelerator, gradients take memory only from backward to `zero_grad()`, as in plain torch."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -9,11 +11,12 @@ from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated
 from tests.simulated.pair import Pair, inputs_for, loss_of
 from tests.simulated.watch import counting
+from zerorng.comm._transports import choice
 
 
 @on_simulated(1)
 def test_the_peak_is_plain_torchs():
-    """Activations take as much as the gradients. The plain-torch kernels' temporaries are ten tensors' worth."""
+    """Activations take as much as the gradients. A chunk and the plain-torch kernels' temporaries come on top."""
 
     def peak_and_rest(make):
         with counting() as before:
@@ -26,32 +29,26 @@ def test_the_peak_is_plain_torchs():
         return [(size - before.live_bytes) / model[0].weight.nbytes for size in (counts.peak_bytes, counts.live_bytes)]
 
     zerorng.init(7, device=DEVICE)
+    choice.default_chunk_bytes = lambda _: 64 * 64 * 4  # As on a GPU, a chunk is small beside the model.
     plain = peak_and_rest(lambda params: torch.optim.AdamW(params, foreach=False))
     ours = peak_and_rest(zerorng.optim.AdamW)
     assert ours[0] <= plain[0] + 12 and ours[1] <= plain[1] + 4, (ours, plain)
 
 
-@pytest.mark.parametrize("how", ["given", "viewed", "hooked", "assigned"])
 @on_simulated(1)
-def test_a_tensor_that_the_program_still_has_does_not_become_a_shard(how):
-    zerorng.init(7, device=DEVICE)
-    weight, kept = nn.Parameter(torch.zeros(300, device=DEVICE)), [torch.ones(300, device=DEVICE)]
-    optimizer = zerorng.optim.SGD([weight], lr=1.0)
-    if how == "assigned":
-        weight.grad = kept[0]
-    elif how == "hooked":
-        hook = weight.register_post_accumulate_grad_hook(lambda param: kept.append(param.grad))
-        (weight * 1).backward(torch.ones_like(weight))
-        hook.remove()
-    else:
-        (weight if how == "given" else weight.view(3, 100)).backward(
-            kept[0] if how == "given" else kept[0].view(3, 100)
-        )
-    weight.grad.mul_(0.5) if how != "assigned" else optimizer.full_grad(weight)
-    (weight * 2).sum().backward()
-    optimizer.step(), optimizer.zero_grad()
-    assert weight.unique().tolist() == [-3 if how == "assigned" else -2.5]
-    assert kept[-1].unique().tolist() == [1]
+def test_zero_grad_frees_what_a_failed_pass_has_left():
+    pair = Pair()
+    pair.train(2)
+    with counting() as before:
+        hook = pair.model[0].weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss_of(pair.model, 0).backward()
+    hook.remove(), gc.collect()
+    with counting() as after:
+        pair.optimizer.zero_grad()
+    assert after.live_bytes <= before.live_bytes
+    pair.train(1)
+    pair.check()
 
 
 @on_simulated(1)

@@ -95,7 +95,7 @@ def sharded(
             else:
                 total.gradients_relayed += (summed - owned).clip(0) * itemsize
                 total.parameters_sent += (owned - summed).clip(0) * dtype.itemsize
-            bits = compact_bits(param, param.dtype, state_bits)
+            bits = compact_bits(param.shape, param.dtype, state_bits)
             stored = itemsize if bits == 32 else bits // 8
             moment = -(-owned // BLOCK_NUMEL) * CODED_BLOCK_BYTES if bits == 8 else owned * stored
             total.masters += owned * stored * (dtype != sum_dtype(dtype))

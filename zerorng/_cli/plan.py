@@ -136,5 +136,5 @@ def _advice(job: Job, given: Settings, free_bytes: int) -> str:
     least = min(needs, key=needs.__getitem__)
     return (
         f"No settings fit: the smallest, {least.describe()}, take {text.size(needs[least])} before activations. "
-        "Use 16-bit parameters, or split the model with tensor or pipeline parallelism."
+        "Every rank holds all the parameters, so split the model with tensor or pipeline parallelism."
     )

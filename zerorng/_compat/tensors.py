@@ -85,14 +85,10 @@ class Inert(torch.Tensor):
         return NotImplemented
 
 
-def is_only_owner(tensor: torch.Tensor) -> bool:
-    """Whether torch's allocator gave this tensor all of its storage, and no other tensor shares it.
-
-    What a CUDA graph has made, and will write again, is not resizable.
-    """
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether the CPU's allocator gave this tensor all of its storage, and no other tensor shares it."""
     storage = tensor.untyped_storage()
-    is_ordinary = storage.resizable() and not tensor.is_inference()
-    return is_ordinary and storage.nbytes() == tensor.nbytes and has_no_alias(tensor)
+    return tensor.is_cpu and storage.resizable() and storage.nbytes() == tensor.nbytes and has_no_alias(tensor)
 
 
 def has_no_alias(tensor: torch.Tensor) -> bool:

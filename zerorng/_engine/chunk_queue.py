@@ -21,8 +21,6 @@ class ChunkQueue:
     With one replica, a call that has raised may be made again, and adds no gradient twice. With several accelerators
     backward *runs ahead*: it does not wait for a gradient to be packed, which a large one is only as its chunks leave,
     until the gradients that wait for that take more than twice the largest so far.
-
-    The first gradients of transient shards *wait* for the end of backward, and then become the shards themselves.
     """
 
     def __init__(self, grads: ShardedGrads, covers: Flags, narrow: set[int], with_squares: bool) -> None:
@@ -38,7 +36,6 @@ class ChunkQueue:
         self._runs_ahead, self._largest_bytes = fast_paths.RUN_AHEAD in self._comms.fast_paths, 0
         self._sending = _ops.TensorTable(len(covers), self._comms.device)
         self._sums = grads.shards.begin_sums(covers, with_squares and not any(c.cuts_blocks for c in self.chunks))
-        self.waits = grads.shards.is_transient and not grads.shards.present.any()
         # A first gradient overwrites its shard, so on the CPU nothing is lost by sending it again after a signal.
         is_delicate = self._has_stream or bool(grads.shards.present.any())
         self._holds_signals = is_delicate and self._comms.data.size == 1
@@ -50,8 +47,6 @@ class ChunkQueue:
 
     def take(self, index: int, gradient: torch.Tensor) -> None:
         """Take an awaited gradient, which was pending or comes straight from autograd."""
-        if self.waits:  # Whoever else has the tensor then shows as an alias.
-            gradient = gradient.detach()
         if self._has_stream:
             self._loans[index] = self._comms.stream.borrow(gradient)
             self._largest_bytes = max(self._largest_bytes, gradient.numel() * gradient.itemsize)
@@ -66,7 +61,6 @@ class ChunkQueue:
             self.grads.widths.note_wide(index)
             self.awaited.discard(index)
             return
-        self.waits &= not pending[index].is_shared
         if self._runs_ahead and pending[index].is_shared:  # The rest of backward may write to it.
             gradient.record_stream(torch.accelerator.current_stream(gradient.device))
             gradient = gradient.clone()
@@ -74,17 +68,13 @@ class ChunkQueue:
             self.take(index, gradient)
             del pending[index]
         except BaseException:
-            if index in self.taken and index in self._unread:
+            if index in self.taken and self._unread.get(index) is gradient:
                 self.awaited.discard(index)
                 pending.pop(index, None)
             raise
 
     def send(self, chunks: list[Chunk]) -> None:
         """Start these chunks, and free the gradients that end in them."""
-        for run in ([chunk] for chunk in chunks) if self.grads.shards.is_transient else [chunks]:
-            self._send(run)
-
-    def _send(self, chunks: list[Chunk]) -> None:
         for narrow, alike in itertools.groupby(chunks, self._is_narrow) if self.narrow else [(False, iter(chunks))]:
             run = list(alike)
             if self._holds_signals:
@@ -109,9 +99,7 @@ class ChunkQueue:
 
     def _start(self, chunks: list[Chunk], narrow: bool) -> None:
         if self.grads.shards.is_transient:  # Their memory must be the program's stream's, to be of use to it later.
-            with self._comms.stream:
-                self._read()
-            self.grads.shards.provide([index for chunk in chunks for index in chunk.indices], self._sending)
+            self.grads.shards.provide([index for chunk in chunks for index in chunk.indices])
             self._comms.stream.wait_for_current()
         with profiled("zerorng.reduce_scatter"), self._comms.stream:
             self._read()

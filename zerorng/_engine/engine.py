@@ -246,11 +246,11 @@ class Engine:
 
     def free_cleared(self) -> None:
         """With one replica, make the program's clears now and not at the next backward pass, to free their memory."""
-        is_idle = self._reduction is None and backward_id() == -1 and not self.coordinator.progress.in_loop
-        if is_idle and (transient := [grads for grads in self.grads if grads.shards.is_transient]) and self.is_quiet:
+        transient = [grads for grads in self.grads if grads.shards.is_transient]
+        if transient and backward_id() == -1 and not self.coordinator.progress.in_loop:
             with self._lock:
                 self.scan(lambda _: False)
-                for grads in transient if not self.coordinator.fault else ():
+                for grads in transient if not self.coordinator.fault and self._reduction is None else ():
                     grads.apply(list(grads.log))
 
     def hold(self, is_held: bool) -> None:

@@ -162,7 +162,7 @@ class Reduction:
         """Send the chunks that waited for this gradient alone."""
         if queue is self._next_queue:
             self._missing.discard(index)
-        if self._missing or queue.waits:
+        if self._missing:
             return
         ready = self._next_chunk
         while ready < len(self._chunks):

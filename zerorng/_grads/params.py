@@ -56,7 +56,9 @@ class ShardedParam:
     @property
     def state_bits(self) -> int:
         """Those of each moment's element, with 32 for any that is not compact. The whole tensor decides, not a part."""
-        return self.group_bits if self.group_bits == 32 else compact_bits(self.tensor, self.dtype, self.group_bits)
+        if self.group_bits == 32:
+            return 32
+        return compact_bits(self.tensor.shape if is_dtensor(self.tensor) else self.shape, self.dtype, self.group_bits)
 
     @property
     def leads(self) -> bool:
@@ -116,8 +118,8 @@ def evenly_sliced(new: ParamTable, earlier: ParamTable, group_rank: int, ranks: 
     )
 
 
-def compact_bits(tensor: torch.Tensor, dtype: torch.dtype, wanted: int) -> int:
-    return wanted if dtype in FUSED_DTYPES and tensor.numel() >= LEAST_COMPACT_NUMEL else 32
+def compact_bits(shape: torch.Size, dtype: torch.dtype, wanted: int) -> int:
+    return wanted if dtype in FUSED_DTYPES and shape.numel() >= LEAST_COMPACT_NUMEL else 32
 
 
 def real_numel(param: torch.Tensor) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zerorng._compat.tensors import is_only_owner
+from zerorng._compat.tensors import owns_its_memory
 from zerorng._grads.params import PARTIAL, ShardedParam, as_real
 from zerorng.comm._bounded import Collectives
 
@@ -56,7 +56,7 @@ class PendingGrads(dict[int, PendingGrad]):
         if earlier is None and not outlasts_pass:
             self[param.index] = PendingGrad(gradient, is_owned=False, is_shared=not is_given_up)
         elif earlier is None:
-            is_ours = is_given_up and gradient.dtype is param.sum_dtype and gradient.is_cpu and is_only_owner(gradient)
+            is_ours = is_given_up and gradient.dtype is param.sum_dtype and owns_its_memory(gradient)
             self[param.index] = PendingGrad(gradient.to(param.sum_dtype, copy=not is_ours), is_owned=True)
         elif earlier.is_owned:
             earlier.tensor.add_(gradient)

@@ -14,7 +14,6 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.interrupts import to_the_end
-from zerorng._compat.tensors import is_only_owner
 from zerorng._grads.formulas import Operands
 from zerorng._grads.maps import Map
 from zerorng._grads.params import SPLIT, ParamTable, ShardedParam
@@ -112,14 +111,15 @@ class GradShards:
             self._squared_version = self.version
         return self._store.sums(~self.present, self._squares if self._squared_version == self.version else None)
 
-    def provide(self, indices: list[int], gradients: _ops.TensorTable) -> None:
-        """Give transient shards their memory, before these gradients are added: each one's own, if that is free."""
+    @torch.inference_mode(False)
+    def provide(self, indices: list[int]) -> None:
+        """Give transient shards their memory, just before their first sums.
+
+        It is never the gradient's own, which may be a CUDA graph's, and be freed at the next forward pass.
+        """
         for index in (index for index in indices if not self._allocated[index]):
-            param, own = self.params[index], gradients.tensors[index]
-            if own is None or own.dtype is not param.sum_dtype or not is_only_owner(own):
-                with torch.inference_mode(False):
-                    own = torch.empty(param.partition.numel, dtype=param.sum_dtype, device=self._device)
-            self.table.put(index, own.view(-1))
+            param = self.params[index]
+            self.table.put(index, torch.empty(param.partition.numel, dtype=param.sum_dtype, device=self._device))
             self._allocated[index] = True
 
     def _allocate(self, covers: Flags) -> None:

@@ -113,8 +113,12 @@ def round_master(
 
 def remainder_of(master: Tensor, weight_dtype: torch.dtype, dtype: torch.dtype) -> Tensor:
     gap = master.view(torch.int32) - master.to(weight_dtype).float().view(torch.int32)
-    most = torch.iinfo(dtype).max
-    return torch.where(master.isnan(), 0, (gap >> _layout(weight_dtype, dtype)[1]).clamp(-most, most)).to(dtype)
+    return _nearest(torch.where(master.isnan(), 0, gap), weight_dtype, dtype)
+
+
+def _nearest(gap: Tensor, weight_dtype: torch.dtype, dtype: torch.dtype) -> Tensor:
+    dropped, most = _layout(weight_dtype, dtype)[1], torch.iinfo(dtype).max
+    return ((gap + (1 << dropped >> 1)) >> dropped).clamp(-most, most).to(dtype)
 
 
 def with_remainder(weight: Tensor, remainder: Tensor) -> Tensor:
@@ -128,5 +132,4 @@ def with_remainder(weight: Tensor, remainder: Tensor) -> Tensor:
 
 def resized(remainder: Tensor, weight_dtype: torch.dtype, dtype: torch.dtype) -> Tensor:
     """A remainder in another number of bits."""
-    gap, most = remainder.int() << _layout(weight_dtype, remainder.dtype)[1], torch.iinfo(dtype).max
-    return (gap >> _layout(weight_dtype, dtype)[1]).clamp(-most, most).to(dtype)
+    return _nearest(remainder.int() << _layout(weight_dtype, remainder.dtype)[1], weight_dtype, dtype)

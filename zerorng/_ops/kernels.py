@@ -141,7 +141,7 @@ class Sums:
         """Set each piece of `shards` to ((shard + row 0) + row 1) + ..., in the dtype of `buffer` or else in float32.
 
         A row sits at `row_starts[r] + offset` in `buffer`; if its start is negative it is read from `own`, where an
-        empty slot adds nothing. If that is the only row, it may be a fresh shard itself. Segments are ignored.
+        empty slot adds nothing. Segments are ignored.
         """
         device = self.shards.device
         _check_array("pieces", pieces, _INT64, 5)

@@ -66,10 +66,9 @@ def ordered_sum(args: launch_args.Sum) -> None:
     offsets = args.shards.pieces[:, launch_args.OFFSET].tolist()
     shard: Any
     for k, (shard, own) in enumerate(zip(args.shards.views(), args.own.views(), strict=True)):
-        is_done = args.fresh[k] and own is not None and args.own.address[k] == args.shards.address[k]
-        if args.fresh[k] and not is_done:
+        if args.fresh[k]:
             shard.fill_(-0.0)
-        for start in () if is_done else row_starts:
+        for start in row_starts:
             row = own if start < 0 else flat[start + offsets[k] : start + offsets[k] + len(shard)]
             if row is not None:
                 shard.add_(row)

@@ -24,7 +24,7 @@ from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
 from zerorng.optim._packing import pack
 from zerorng.optim._scale import StepScale
-from zerorng.optim._state_codes import CodedMoment
+from zerorng.optim._state_codes import CodedMoment, stored
 from zerorng.optim._state_copies import CopyWatch
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_format import Entries as Entries
@@ -250,7 +250,7 @@ class ShardedState:
 
         def write() -> None:
             for key in targets:
-                plain(entry[key]).copy_(values[key])
+                stored(plain(entry[key])).copy_(stored(values[key]))
             for key in removed:
                 entry.pop(key, None)
             entry.update(copies)
@@ -274,7 +274,7 @@ class ShardedState:
         part = self.format.own_part(param, value)
         form = self._forms.get((param.index, key))
         part = self.format.as_loaded(param, key, part) if form is None else part.to(*form)
-        return part.clone() if part.numel() < param.shape.numel() else part
+        return part.clone() if part.numel() < param.shape.numel() and type(part) is not CodedMoment else part
 
     def _note_forms(self, param: ShardedParam, entry: dict[str, Any]) -> None:
         for key, value in entry.items():
@@ -413,7 +413,11 @@ def _is_plain(tensor: Any) -> bool:
 
 def _is_alike(a: Any, b: Any) -> bool:
     a = plain(a)
-    return type(a) is type(b) is torch.Tensor and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
+    return type(a) is type(b) in (torch.Tensor, CodedMoment) and (a.shape, a.dtype, a.device) == (
+        b.shape,
+        b.dtype,
+        b.device,
+    )
 
 
 def _on_device(param: ShardedParam, value: Any) -> Any:

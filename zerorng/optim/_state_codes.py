@@ -53,6 +53,9 @@ class CodedMoment(torch.Tensor):
         if (name, member) == ("__set__", "data"):
             args[0].copy_(args[1])
             return None
+        if member in ("numpy", "__array__"):
+            (array := func(args[0].decoded(), *args[1:], **(kwargs or {}))).setflags(write=False)  # It is a copy.
+            return array
         if member in ("data", "detach", "nbytes"):
             return args[0].codes.nbytes if member == "nbytes" else args[0]
         return _run_decoded(func, args, kwargs or {})
@@ -60,6 +63,14 @@ class CodedMoment(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise NotImplementedError(f"{operator} was given an 8-bit moment from outside Python. Pass its clone().")
+
+    def as_subclass(self, cls: Any) -> Any:
+        """With `torch.Tensor`: the same moment, without a slice's checks."""
+        return (
+            CodedMoment.of(self.codes, self.shape, self.has_sign)
+            if cls is torch.Tensor
+            else self.decoded().as_subclass(cls)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _shown(self).__reduce_ex__(protocol)

@@ -84,12 +84,13 @@ def _fill(values: dict[str, Any], param: ShardedParam, shard: StateShard, group_
 
 
 def _widen_remainders(params: ParamTable, states: dict[int, dict[str, Any]]) -> None:
-    """A state dict has FP32 masters, whatever the bits: other loaders would convert an integer."""
+    """A state dict has FP32 masters, since other loaders would convert an integer, unless the weights are put away."""
     for index, values in states.items():
-        if MASTER in values and not values[MASTER].is_floating_point():
-            remainder, weight = values.pop(MASTER), local_tensor(params[index].tensor).detach()
-            if weight.shape == remainder.shape and not weight.is_meta:
-                values[MASTER] = compact.with_remainder(weight.to("cpu", params[index].dtype).contiguous(), remainder)
+        if MASTER in values and not (remainder := values[MASTER]).is_floating_point():
+            weight = local_tensor(params[index].tensor).detach()
+            if weight.shape == remainder.shape and not weight.is_meta and weight.untyped_storage().nbytes():
+                weight = weight.to("cpu", params[index].dtype).contiguous()
+                values[MASTER] = compact.with_remainder(weight, remainder) if weight.any() else remainder
 
 
 def _add_blanks(runtime: Runtime, states: dict[int, dict[str, Any]]) -> None:
@@ -98,6 +99,8 @@ def _add_blanks(runtime: Runtime, states: dict[int, dict[str, Any]]) -> None:
     for index, param in enumerate(runtime.state.params):
         if param.tensor.requires_grad:
             values = states.get(index) or updater.blank_state(param, runtime.param_groups[param.group_index])
+            if param.state_bits != 32:
+                values.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
             if param.needs_master and MASTER not in values:
                 values[MASTER] = local_tensor(param.tensor).detach().to("cpu", torch.float32).contiguous()
             states[index] = values

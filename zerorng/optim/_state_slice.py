@@ -183,7 +183,7 @@ def _cut(own: StateSlice, operand: Any) -> Any:
     if not fits or local.shape in ((), own.shape):
         return operand
     start, stop = param.element_range()
-    return local.expand(param.shape).reshape(-1)[start:stop].view(own.shape)
+    return local.expand(param.shape).reshape(-1)[start:stop].view(own.shape).to(own.device)
 
 
 @functools.cache
