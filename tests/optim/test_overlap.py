@@ -151,6 +151,13 @@ def lent(model):
     return [borrower.clone()]
 
 
+def swapped(model):
+    torch.utils.swap_tensors(model.listed[0], other := nn.Parameter(torch.ones(24, 131)))
+    found = [other.clone(), model.listed[0].clone()]
+    torch.utils.swap_tensors(other, model.listed[0])
+    return found
+
+
 def replayed(model):
     """A graph reads at the addresses that it recorded."""
     with contextlib.suppress(Exception):  # There is no CUDA here.
@@ -187,6 +194,8 @@ READS = {
     "traced": lambda model: [model.traced[0](torch.ones(131))],
     "scripted": scripted,
     "lent": lent,
+    "swapped": swapped,
+    "exported": lambda model: torch.export.export(model.borrowed, (torch.ones(131),), strict=True).parameters(),
     "wrapped": lambda model: [nn.Parameter(model.first.weight), nn.Parameter(model.norm.bias, requires_grad=False)],
     "dlpack": lambda model: [torch.utils.dlpack.from_dlpack(model.first.weight.detach()).clone()],
     "thread": in_a_thread,

@@ -125,6 +125,14 @@ MUTANTS = {
         lambda: skipping(_background._OnStream, "wait"),
         overlapped.test_two_steps_with_no_forward_pass_between,
     ),
+    "a buffer is used while an overlapped gather has it": (
+        lambda: skipping(_background._OnStream, "precede_current"),
+        overlapped.test_reading_the_gradient_after_the_step,
+    ),
+    "a stream that has waited for the step is not known as a reader": (
+        lambda: skipping(_background.Background, "stream_waits"),
+        overlapped.test_a_cuda_stream_that_waited_only_for_the_step_reads_after_the_forward_pass,
+    ),
     "only a weight's first reader waits for its gather": (
         lambda: mock.patch.object(_background._OnStream, "wait", wait_alone),
         overlapped.test_readers_on_other_streams,

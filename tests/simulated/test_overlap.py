@@ -1,5 +1,7 @@
 """`overlap_gather=True` on the simulated device: every reader waits, on whichever stream, and the host never does."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,3 +97,28 @@ def test_saving_and_loading(tmp_path):
     zerorng.load(tmp_path / "saved", model=pair.model, optimizer=pair.optimizer)
     pair.train(1)
     torch.testing.assert_close(pair.model.state_dict(), pair.plain_model.state_dict(), check_device=False)
+
+
+@on_simulated(2)
+def test_reading_the_gradient_after_the_step():
+    pair = overlapping()
+    for _ in range(3):
+        pair.backward()
+        pair.optimizer.step()
+        pair.model.first.weight.grad.clone()
+        pair.optimizer.zero_grad(), pair.step_plain()
+    pair.check()
+
+
+@on_simulated(2)
+def test_a_cuda_stream_that_waited_only_for_the_step_reads_after_the_forward_pass():
+    pair, other = overlapping(), torch.Stream(DEVICE)
+    for _ in range(2):
+        pair.train(1)
+        with contextlib.suppress(Exception):  # How `torch.cuda.Stream.wait_stream` ends. There is no CUDA here.
+            torch.cuda.Event.wait(None, other)
+        other.wait_stream(torch.accelerator.current_stream())
+        loss_of(pair.model, 0)
+        with other:
+            [param.clone() for param in pair.model.parameters()]
+        torch.accelerator.current_stream().wait_stream(other)

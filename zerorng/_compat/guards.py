@@ -35,6 +35,7 @@ _WITHOUT_VALUES = frozenset(
         *("register_hook", "register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"),
     )
 )
+_TYPE_FIRST = ("__deepcopy__", "__reduce_ex__", "__repr__", "_use_count")  # `swap_tensors` begins with the last.
 
 
 class _Guard(NamedTuple):
@@ -148,7 +149,7 @@ def _after_release(name: str) -> Callable[..., Any]:
 @functools.cache
 def _guarding(kind: type) -> type:
     never_compile(_before_use)
-    members = {name: _after_release(name) for name in ("__deepcopy__", "__reduce_ex__", "__repr__")}
+    members = {name: _after_release(name) for name in _TYPE_FIRST}
     members |= {"detach": _detach, "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
     own = {"__slots__": (), "__module__": kind.__module__, "__torch_function__": classmethod(_before_use)}
     return type(kind)(kind.__name__, (kind,), {**members, **own, "_unguarded": kind})

@@ -20,6 +20,7 @@ from zerorng._compat.forward_passes import watch
 from zerorng._compat.modules import own_parameters
 
 _MOST_COMPILATIONS = 2
+stream_listeners: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has a `stream_waits(stream)`.
 _recompiled: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
 
 
@@ -37,7 +38,7 @@ _running = _Running()
 
 @functools.cache
 def install() -> None:
-    """Wrap torch's ways into compiled code and graphs. The wrappers stay, and do nothing while nothing is guarded."""
+    """Wrap torch's ways into compiled code, graphs and other streams. They do nothing while nothing is guarded."""
     from torch._dynamo import eval_frame
 
     watch.install()
@@ -53,6 +54,18 @@ def install() -> None:
     eval_frame._maybe_set_eval_frame = _maybe_set_eval_frame
     for name in ("capture_begin", "replay"):
         setattr(torch.cuda.CUDAGraph, name, _after_releasing_all(getattr(torch.cuda.CUDAGraph, name)))
+    torch.export.export = _after_releasing_all(torch.export.export)
+    event_wait = torch.cuda.Event.wait  # `wait_stream` and `wait_event` end here.
+
+    @functools.wraps(event_wait)
+    def wait(event: torch.cuda.Event, stream: Any = None) -> None:
+        for listener in list(stream_listeners) if guards.guarded else ():
+            waiting = stream or torch.accelerator.current_stream()
+            names = ("stream_id", "device_index", "device_type")
+            listener.stream_waits(torch.Stream(**{name: getattr(waiting, name) for name in names}))
+        event_wait(event, stream)
+
+    torch.cuda.Event.wait = wait  # type: ignore[method-assign,assignment]
 
 
 def look_out() -> None:

@@ -2,17 +2,20 @@
 
 import concurrent.futures
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
 import torch
 
+from zerorng._compat import native_readers
 from zerorng.comm._control.channel import Channel
 from zerorng.comm._control.endpoint import CLOSING, Endpoint
 from zerorng.comm._streams import SideStream
 
 _NAME = "zerorng-gather"
 _workers: dict[Endpoint, "_Worker"] = {}
+_latest: weakref.WeakKeyDictionary[Endpoint, "_OnStream"] = weakref.WeakKeyDictionary()
 
 
 class Arrival(Protocol):
@@ -32,6 +35,13 @@ class Background:
         self._channel, self._device, self._stream = channel, device, stream
         self._readers: dict[torch.Stream, int] = {}  # Each with the last exchange that it has waited for.
         self._begun = 0
+        if device.type != "cpu":
+            native_readers.stream_listeners.add(self)
+
+    def stream_waits(self, stream: torch.Stream) -> None:
+        """Note a stream that waits for another while exchanges go on. It would have seen them done, had they been."""
+        if stream.device == self._device:
+            self._readers.setdefault(stream, 0)
 
     def begin(self, exchange: Callable[[], None], what: str) -> Arrival:
         """Run `exchange` after the caller's work so far."""
@@ -42,13 +52,16 @@ class Background:
         self._stream.wait_for_current()
         with self._stream:
             exchange()
-            event = torch.accelerator.current_stream(self._device).record_event()
-        self._begun += 1
-        return _OnStream(event, self._begun, self._device, self._readers)
+            self._begun += 1
+            arrival = _OnStream(torch.accelerator.current_stream(self._device), self._begun, self._readers)
+        _latest[self._channel.endpoint] = arrival
+        return arrival
 
 
 def finish_background(endpoint: Endpoint) -> None:
-    """Before a use of the CPU ranks' links or groups, let the thread finish: two users would mix their order."""
+    """Before a use of the ranks' links, groups or buffers, come after these exchanges: two users would mix."""
+    if _latest and (arrival := _latest.get(endpoint)) is not None:
+        arrival.precede_current()
     if _workers and (worker := _workers.get(endpoint)) is not None:
         worker.finish()
 
@@ -93,8 +106,14 @@ class _OnThread:
 class _OnStream:
     """What one stream has waited for may next be used on any, so every stream that has ever asked waits too."""
 
-    def __init__(self, event: torch.Event, number: int, device: torch.device, readers: dict[torch.Stream, int]) -> None:
-        self._event, self._number, self._device, self._readers = event, number, device, readers
+    def __init__(self, side: torch.Stream, number: int, readers: dict[torch.Stream, int]) -> None:
+        self._side, self._device, self._event = side, side.device, side.record_event()
+        self._number, self._readers = number, readers
+
+    def precede_current(self) -> None:
+        current = torch.accelerator.current_stream(self._device)
+        if current != self._side and self._readers.get(current, 0) < self._number:
+            current.wait_event(self._event)
 
     def wait(self) -> None:
         self._readers.setdefault(torch.accelerator.current_stream(self._device), 0)
