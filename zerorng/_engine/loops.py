@@ -9,6 +9,7 @@ from zerorng._compat.interrupts import to_the_end
 from zerorng._compat.tensors import local_tensor
 from zerorng._engine.affinity import DOUBT
 from zerorng._engine.engine import Engine
+from zerorng._engine.trainer_passes import meet_gradient
 from zerorng._protocol.coordinator import Rider
 from zerorng._protocol.requests import Barrier
 
@@ -105,7 +106,7 @@ class Loop:
 
 
 def before_gradient(engine: Engine) -> None:
-    """Put an engine of one replica into the loop that is giving it a gradient."""
+    """Put an engine into the loop that is giving it a gradient: a trainer's, or with one replica any."""
     if (running := dict(_running)) and engine.channel.size == 1:
         idle = [thread for thread, loop in running.items() if not loop.has_own_engines]
         thread = engine.affinity.choose_loop(running, idle)
@@ -115,6 +116,12 @@ def before_gradient(engine: Engine) -> None:
                 engine.coordinator.report(DOUBT)
             else:
                 loop.take_in(engine)
+    meet_gradient(engine)
+
+
+def is_in_loop() -> bool:
+    """Whether this thread is running a `microbatches()` loop."""
+    return threading.current_thread() in _running
 
 
 def _is_nonzero(gradient: torch.Tensor) -> bool:

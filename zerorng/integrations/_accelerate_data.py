@@ -6,8 +6,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, SeedableRandomSampler, prepare_data_loader
-from torch.utils.data import BatchSampler, SequentialSampler
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderShard,
+    SeedableRandomSampler,
+    SkipBatchSampler,
+    prepare_data_loader,
+)
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from zerorng import _layout, rng
 from zerorng.data import MicrobatchSampler
@@ -15,8 +21,8 @@ from zerorng.integrations._seeding import in_common_order
 from zerorng.rng import _hooks as rng_hooks
 
 
-class _CommonOrderShard(BatchSamplerShard):
-    """A rank's share of an order of batches that is the same on all ranks, whichever generator the sampler uses.
+class _CommonOrder:
+    """An order of batches that is the same on all ranks and any number of them, whichever generator the sampler uses.
 
     Accelerate counts only epochs that reach their end, so one that was cut short is counted here. A look at the first
     batch, which one rank may take alone, is no epoch.
@@ -30,6 +36,9 @@ class _CommonOrderShard(BatchSamplerShard):
     _batches_read = 0
 
     def set_epoch(self, epoch: int) -> None:
+        self._go_to(epoch)
+
+    def _go_to(self, epoch: int) -> None:
         if epoch != self.order_epoch:
             self.order_epoch, self._cut_short, self._started_at = epoch, 0, None
 
@@ -43,10 +52,41 @@ class _CommonOrderShard(BatchSamplerShard):
             self._cut_short += 1
         self._started_at, self._batches_read = now, 0
         labels = [self.loader_number, self.order_epoch] + ["cut short", self._cut_short] * (self._cut_short > 0)
-        for batch in in_common_order(super().__iter__, *labels):
+        for batch in in_common_order(super().__iter__, *labels):  # type: ignore[misc]
             self._batches_read += 1
             yield batch
-        self.set_epoch(self.order_epoch + 1)
+        self._go_to(self.order_epoch + 1)
+
+
+class _CommonOrderShard(_CommonOrder, BatchSamplerShard):
+    """A rank's share of that order."""
+
+
+class _Whole:
+    """What stands for a batch sampler on one rank, where Accelerate leaves that as it is."""
+
+    def __init__(self, batches: Any) -> None:
+        self.whole = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.whole)
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "whole":
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+
+class _CommonOrderWhole(_CommonOrder, _Whole):
+    """All of that order."""
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        if hasattr(self.whole, "set_epoch"):
+            self.whole.set_epoch(epoch)
 
 
 def is_split_already(loader: Any) -> bool:
@@ -73,27 +113,52 @@ def prepare_whole(loader: Any, accelerator: Any, device_placement: bool | None) 
 def shard_of(loader: Any) -> BatchSamplerShard | None:
     """The part of a prepared loader that picks this rank's batches; None for an iterable dataset, or one rank."""
     parts = (getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None))
-    return next((part for part in parts if isinstance(part, BatchSamplerShard)), None)
+    return next((part for part in map(_unskipped, parts) if isinstance(part, BatchSamplerShard)), None)
 
 
-def keep_order_common(loader: Any, number: int) -> None:
+def batch_sampler_of(loader: Any) -> Any:
+    """The batch sampler that a prepared loader had before, if any."""
+    if (shard := shard_of(loader)) is not None:
+        return shard.batch_sampler
+    batches = _unskipped(getattr(loader, "batch_sampler", None))
+    return batches.whole if isinstance(batches, _Whole) else batches
+
+
+def _unskipped(batches: Any) -> Any:
+    while isinstance(batches, SkipBatchSampler):
+        batches = batches.batch_sampler
+    return batches
+
+
+def keep_order_common(loader: Any, number: int, *, even_alone: bool) -> None:
     """Protect a prepared loader whose sampler may shuffle with a global generator."""
-    shard: Any = shard_of(loader)
-    if type(shard) is not BatchSamplerShard:
-        return
-    batches = shard.batch_sampler
+    batches = batch_sampler_of(loader)
     if type(batches) is BatchSampler and type(batches.sampler) in (SequentialSampler, SeedableRandomSampler):
         return
     if type(batches) is BatchSampler and getattr(batches.sampler, "generator", None) is not None:
         return
-    shard.__class__ = _CommonOrderShard
-    shard.loader_number, shard.read_ahead = number, 2 + loader.num_workers * (loader.prefetch_factor or 0)
+    order: Any = shard_of(loader)
+    if type(order) is BatchSamplerShard:
+        order.__class__ = _CommonOrderShard
+    elif even_alone and order is None and _reads_plain_batches(loader):
+        order = vars(loader.base_dataloader)["batch_sampler"] = _CommonOrderWhole(batches)
+    else:
+        return
+    order.loader_number, order.read_ahead = number, 2 + loader.num_workers * (loader.prefetch_factor or 0)
+
+
+def _reads_plain_batches(loader: Any) -> bool:
+    if not isinstance(loader, DataLoaderShard) or type(loader.base_dataloader) is not DataLoader:
+        return False
+    is_left_alone = isinstance(loader.batch_sampler, MicrobatchSampler | _Whole | SkipBatchSampler | None)
+    return not is_left_alone and not isinstance(loader.dataset, IterableDataset)
 
 
 def continue_epoch(loader: Any) -> None:
     """Note that the loader's next iterator resumes an epoch, and so needs the order that it had."""
-    if isinstance(shard := shard_of(loader), _CommonOrderShard):
-        shard.continue_epoch()
+    for order in (shard_of(loader), getattr(loader, "batch_sampler", None)):
+        if isinstance(order, _CommonOrder):
+            order.continue_epoch()
 
 
 def spare_default_generator(loader: Any) -> None:

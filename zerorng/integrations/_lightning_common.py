@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from zerorng.integrations._options import check_options
 from zerorng.integrations._seeding import in_common_order
+from zerorng.integrations._windows import Windows
 
 _OF_THE_JOB = (
     *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin", "precision"),
@@ -29,6 +30,7 @@ class StrategyMixin:
 
     def __init__(self, options: Mapping[str, Any] | None, broadcast_buffers: bool, others: Mapping[str, Any]) -> None:
         self._zerorng_options, self._broadcast_buffers = check_options(options), bool(broadcast_buffers)
+        self._windows = Windows(self._zerorng_options)
         for name, value in others.items():
             if name not in _OF_THE_JOB + _OF_DDP_TUNING and value is not None:
                 raise ValueError(

@@ -8,12 +8,13 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zerorng.integrations._lightning_common import StrategyMixin
 from zerorng.integrations._models import TrainedModels, steps
 from zerorng.integrations._seeding import start_streams, start_training
+from zerorng.integrations._windows import Windows
 from zerorng.optim import _access
 
 if TYPE_CHECKING:
@@ -33,11 +34,14 @@ class _Wrapper(nn.Module):
         return self.module(*args, **kwargs)
 
 
-class _AlwaysSync:
-    """`fabric.no_backward_sync`. Holding gradients back would cost every rank the memory of a whole one."""
+class _SyncControl:
+    """`fabric.no_backward_sync`. Holding gradients back costs every rank a whole one, so it needs `per_exchange`."""
+
+    def __init__(self, windows: Windows) -> None:
+        self._windows = windows
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return self._windows.no_sync() if enabled else contextlib.nullcontext()
 
 
 # What has been set up, oldest first. Fabric has no end of training, so these keep nothing alive. They are not the
@@ -53,7 +57,7 @@ class FabricStrategyMixin(StrategyMixin, _Base):
         self, *, zerorng_options: Mapping[str, Any] | None = None, broadcast_buffers: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(zerorng_options, broadcast_buffers, kwargs)
-        self._backward_sync_control: Any = _AlwaysSync()
+        self._backward_sync_control: Any = _SyncControl(self._windows)
 
     def setup_module(self, module: nn.Module) -> Any:
         """Keep the module equal on all ranks, and average its gradients, whichever optimizer comes to step it."""
@@ -81,6 +85,11 @@ class FabricStrategyMixin(StrategyMixin, _Base):
         for trained in stepped:
             trained.introduce([optimizer])
         return optimizer
+
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        """Inside `no_backward_sync`, gradients are sent after every `per_exchange` passes."""
+        with self._windows.backward(tensor, _optimizers):
+            super().backward(tensor, module, *args, **kwargs)
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         """The keys are the module's own."""

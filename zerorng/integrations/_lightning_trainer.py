@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from zerorng import rng
 from zerorng._engine.registry import catch_up
 from zerorng._signals import StopOnSignal, check_signals
+from zerorng.integrations import _lightning_data, _resumes
 from zerorng.integrations._lightning_common import StrategyMixin
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._seeding import follow_saved_draws, start_streams, start_training
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
-_RANDOM_STATES = "zerorng_random_states"  # in a checkpoint
+_RANDOM_STATES, _RUN = "zerorng_random_states", "zerorng_run"  # in a checkpoint
 _ENDED = "The fit() that this optimizer belonged to has ended. Build a new optimizer in configure_optimizers()."
 
 
@@ -62,7 +64,10 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         module = self.lightning_module
         if module is not None and not module.trainer.sanity_checking:  # Lightning undoes that check's draws.
             self._load_random_states()
-        return super().process_dataloader(dataloader)
+        dataloader = super().process_dataloader(dataloader)
+        if self._has_windows() and self._trainer.training:
+            return _lightning_data.in_windows(dataloader, self._trainer, self._windows, self._sampler_class)
+        return dataloader
 
     def on_train_start(self) -> None:
         """Load the random state, if no loader had to be made."""
@@ -71,17 +76,56 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """The whole of it is the model's forward pass, as under DDP, so its draws are each replica's own."""
+        if self._has_windows():
+            self._start_microbatch()
         return _ForwardPass()(super().training_step, *args, **kwargs)
+
+    def post_training_step(self) -> None:
+        """The micro-batch's draws end here. Activation checkpointing brings them back for the backward pass."""
+        self._windows.finish_draws()
+        super().post_training_step()
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Gradients are still sent, which keeps them sharded, but only after every `per_exchange` passes."""
+        with self._windows.no_sync():
+            yield
+
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As in Lightning. Only the pass itself is scaled, and none that a hook may make before or after it."""
+        module: Any = self.lightning_module
+        plugin, optimizers = self.precision_plugin, self._training_optimizers()
+        self.pre_backward(closure_loss)
+        loss = plugin.pre_backward(closure_loss, module)
+        may_scale, is_float16 = _is_lightnings(module.backward, plugin.backward), str(plugin.precision).startswith("16")
+        with self._windows.backward(loss, optimizers, may_scale=may_scale, is_float16=is_float16) as factor:
+            plugin.backward(loss if factor == 1 else loss * factor, module, optimizer, *args, **kwargs)
+        self._windows.finish_microbatch()
+        loss = plugin.post_backward(loss, module)
+        self.post_backward(loss)
+        return loss
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Key the batch's draws on the clock alone. After a resume, validation and loaders have drawn differently."""
-        rng.advance()
+        if not self._has_windows():
+            rng.advance()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """Add every rank's random state, unless only the weights are saved."""
+        """Add every rank's random state and the size of a step, unless only the weights are saved."""
         if "optimizer_states" in checkpoint:
-            checkpoint = checkpoint | {_RANDOM_STATES: rng.gather_states()}
+            checkpoint = checkpoint | {_RANDOM_STATES: rng.gather_states(), _RUN: self._describe_run()}
         super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Count the batches that are done as this number of ranks would have."""
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        saved = checkpoint.get(_RUN)
+        is_resized = self._has_windows() and self._trainer.state.fn == "fit" and _resumes.is_resized(saved)
+        if saved is not None and is_resized and _resumes.compare_runs(saved, self._describe_run(), self._windows):
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            for counts in (progress["total"], progress["current"]):
+                _recount(counts, saved["ranks"], self.world_size)
+        return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the optimizers and the random state. A checkpoint of another strategy has only the first."""
@@ -100,6 +144,7 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
     def teardown(self) -> None:
         """Hand the model back to plain torch, and free the device's memory. The optimizers keep their state."""
         self._states_to_load = None
+        self._windows.stop(self._training_optimizers())
         self._trained.release(_ENDED)
         for optimizer in self._sharded_optimizers():
             _access.pause(optimizer)
@@ -111,7 +156,37 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         if states is not None:
             if "draws" not in self._zerorng_options:
                 follow_saved_draws(states)
-            rng.load_states(states)
+            if self._has_windows() and len(states) != self.world_size:
+                _resumes.load_resized_generators(states[0])
+            else:
+                rng.load_states(states)
+
+    @property
+    def _trainer(self) -> Any:
+        module: Any = self.lightning_module
+        return module.trainer
+
+    def _has_windows(self) -> bool:
+        """With manual optimization, only the module knows which batches make up a step."""
+        module = self.lightning_module
+        return self._windows.has_same_bits and module is not None and module.automatic_optimization
+
+    def _start_microbatch(self) -> None:
+        trainer, windows = self._trainer, self._windows
+        size, done = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        optimizers, models = self._training_optimizers(), self._trained.models
+        windows.start_microbatch(
+            (done - 1) % size, size, is_last=not windows.may_hold, optimizers=optimizers, models=models
+        )
+        is_last = trainer.is_last_batch or done == trainer.num_training_batches
+        for loader in trainer.fit_loop._combined_loader.flattened:  # noqa: SLF001
+            _lightning_data.check_loader(loader, windows, last_batch=done if is_last else None)
+
+    def _describe_run(self) -> Any:
+        return _resumes.describe_run(self._windows, self._trainer.accumulate_grad_batches, self.root_device)
+
+    def _training_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [*self._sharded_optimizers(), *self._trained.stand_ins]
 
     def _sharded_optimizers(self) -> list[ShardedOptimizer]:
         return [optimizer for optimizer in self.optimizers if isinstance(optimizer, ShardedOptimizer)]
@@ -165,3 +240,15 @@ def _admit_assigned_groups(optimizer: ShardedOptimizer) -> None:
     optimizer.param_groups = groups[:first]
     for group in groups[first:]:
         optimizer.add_param_group(group)
+
+
+def _is_lightnings(*methods: Any) -> bool:
+    """Whether the script has replaced none of them. Its own `backward` may add to the loss that it is given."""
+    packages = {getattr(method, "__module__", "").partition(".")[0] for method in methods}
+    return packages <= {"lightning", "pytorch_lightning", "lightning_fabric"}
+
+
+def _recount(counts: dict[str, int], saved_ranks: int, ranks: int) -> None:
+    """The stages of one batch count apart, so those that it had not reached stay one behind."""
+    ready = counts["ready"]
+    counts.update({stage: -(-ready * saved_ranks // ranks) - (ready - count) for stage, count in counts.items()})

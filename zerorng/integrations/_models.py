@@ -10,12 +10,12 @@ from torch import nn
 
 from zerorng import _layout, rng
 from zerorng._compat.modules import uncompiled
+from zerorng.integrations._options import OF_THE_TRAINER
 from zerorng.optim import _access
 from zerorng.optim._convert import shard
 
 IN_BACKWARD = "updates the weights during backward, from gradients that have not been averaged"
 _SHARED_OPTIONS = ("max_chunk_bytes", "transport", "timeout")
-_OF_THE_STREAMS = ("seed", "draws")
 
 
 class TrainedModels:
@@ -26,7 +26,7 @@ class TrainedModels:
     """
 
     def __init__(self, options: Mapping[str, Any], broadcast_buffers: bool) -> None:
-        self._options = {name: value for name, value in options.items() if name not in _OF_THE_STREAMS}
+        self._options = {name: value for name, value in options.items() if name not in ("seed", *OF_THE_TRAINER)}
         self._broadcast_buffers = broadcast_buffers
         self._models: dict[int, nn.Module] = {}
         self._stand_ins: dict[int, torch.optim.Optimizer] = {}
@@ -34,6 +34,10 @@ class TrainedModels:
     @property
     def stand_ins(self) -> list[torch.optim.Optimizer]:
         return list(self._stand_ins.values())
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return list(self._models.values())
 
     def add(self, model: nn.Module) -> None:
         bare = uncompiled(model)

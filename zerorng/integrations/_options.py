@@ -8,12 +8,14 @@ from typing import Any
 
 from zerorng.optim._options import Options
 from zerorng.rng import _hooks as rng_hooks
+from zerorng.rng._keys import check_count
 
-_NAMES = (*(field.name for field in dataclasses.fields(Options)), "draws")
+OF_THE_TRAINER = ("draws", "per_exchange", "same_bits")  # The others are the optimizer's.
+_NAMES = (*(field.name for field in dataclasses.fields(Options)), *OF_THE_TRAINER)
 
 
 def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of the keywords for `ShardedOptimizer`, which checks their values when it is built, and `draws`."""
+    """A copy of the keywords for `ShardedOptimizer`, which checks their values when it is built, and the others."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -28,4 +30,7 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
             "Give hyperparameters to the optimizer, as without zerorng."
         )
     rng_hooks.check_draws(given.get("draws"))
+    check_count("per_exchange", given.get("per_exchange", 1), 1)
+    if not isinstance(given.get("same_bits", True), bool):
+        raise ValueError(f"same_bits={given['same_bits']!r} must be True or False.")
     return dict(given)

@@ -51,7 +51,8 @@ def start_streams(options: Mapping[str, Any]) -> int:
     seed = habits[0].seed
     differing = {name for name in ("torch", "python", "numpy") if len({getattr(each, name) for each in habits}) > 1}
     draws = options.get("draws", rng_hooks.declared_draws())
-    if is_inferred := "draws" not in options and draws != "different" and len(habits) > 1:
+    may_infer = len(habits) > 1 or options.get("same_bits", True)  # One rank must then draw as several would.
+    if is_inferred := "draws" not in options and draws != "different" and may_infer:
         draws = None if "torch" in differing else "same"
     if is_new := any(habit.running != seed for habit in habits):
         added = dict(tracker.streams)

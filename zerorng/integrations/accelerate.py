@@ -14,10 +14,12 @@ import torch
 
 from zerorng import _layout
 from zerorng._messages import warn
+from zerorng.integrations import _resumes
 from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import TrainedModels
 from zerorng.integrations._options import check_options
 from zerorng.integrations._seeding import start_streams, start_training
+from zerorng.integrations._windows import Windows
 from zerorng.optim import _access
 from zerorng.optim._join import join
 from zerorng.optim._sharded import ShardedOptimizer
@@ -27,7 +29,7 @@ with importing("accelerate", "accelerate"):
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.utils import DDPCommunicationHookType, DistributedType, parse_flag_from_env
 
-    from zerorng.integrations import _accelerate_data
+    from zerorng.integrations import _accelerate_data, _accelerate_schedulers, _accelerate_windows
 
 __all__ = ["Accelerator"]
 
@@ -44,7 +46,8 @@ class Accelerator(accelerate.Accelerator):
     """An `accelerate.Accelerator`, with its arguments, whose `prepare` shards the optimizers and uses no DDP.
 
     Args:
-        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`.
+        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`, and
+            `per_exchange` and `same_bits`.
     """
 
     dataloader_config: Any
@@ -60,6 +63,7 @@ class Accelerator(accelerate.Accelerator):
         _refuse_settings(self)
         self._zerorng_options = options
         self._trained = TrainedModels(options, self.ddp_handler is None or self.ddp_handler.broadcast_buffers)
+        self._windows = Windows(options)
         self._is_seeded = self._is_preparing = False
         if "torch" in self.rng_types or self.device.type in self.rng_types:
             warn(
@@ -106,11 +110,39 @@ class Accelerator(accelerate.Accelerator):
         self._cover_models()
         return prepared
 
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        """As in Accelerate. After `load_state` on another number of ranks, it goes on as in the saved run."""
+        prepared = super().prepare_scheduler(scheduler)
+        if self._windows.has_same_bits:
+            _accelerate_schedulers.adopt_scheduler(prepared, self._windows.conditions)
+        return prepared
+
+    @contextlib.contextmanager
+    def accumulate(self, *models: Any) -> Iterator[None]:
+        """As in Accelerate. The block is one micro-batch, whose draws don't depend on the rank that runs it."""
+        size = self.gradient_accumulation_steps
+        position = self.step % size
+        _accelerate_windows.note_microbatch(self.gradient_state.active_dataloader, position, size, self._windows)
+        with super().accumulate(*models), self._microbatch(position, size, is_last=self.sync_gradients):
+            yield
+
+    @contextlib.contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        """Gradients are still sent, which keeps them sharded, but only after every `per_exchange` passes."""
+        with super().no_sync(model), self._windows.no_sync():
+            yield
+
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """As in Accelerate. After a Trainer's `train()`, it first has the optimizers take their models back."""
-        for optimizer in self._sharded_optimizers() + self._trained.stand_ins:
+        optimizers, windows = self._training_optimizers(), self._windows
+        for optimizer in optimizers:
             _access.resume(optimizer)
-        super().backward(loss, **kwargs)
+        if not windows.is_in_microbatch and (windows.may_hold or self.gradient_accumulation_steps > 1):
+            windows.tell_of_accumulation_by_hand()
+        may_scale = loss.numel() == 1 and kwargs.get("gradient") is None
+        with windows.backward(loss, optimizers, may_scale=may_scale, is_float16=self.scaler is not None) as factor:
+            # Multiplying the loss would come after Accelerate's division, on the way back, and so too late.
+            super().backward(loss, **kwargs | ({} if factor == 1 else {"gradient": torch.full_like(loss, factor)}))
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         """As in Accelerate. A sampler that shuffles with a global generator gives all ranks one order.
@@ -120,9 +152,13 @@ class Accelerator(accelerate.Accelerator):
         if _accelerate_data.is_split_already(data_loader):
             placed = kwargs.get("device_placement", next(iter(args), None))
             data_loader = _accelerate_data.prepare_whole(data_loader, self, placed)
+        is_new = not getattr(data_loader, "_is_accelerate_prepared", False)
+        is_alone = is_new and self._windows.has_same_bits and self.num_processes == 1
+        if is_alone and not self.use_seedable_sampler and not self.dispatch_batches:
+            _accelerate_windows.seed_sampler_as_for_several_ranks(data_loader)
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)
-        _accelerate_data.keep_order_common(loader, len(self._dataloaders))
-        return loader
+        _accelerate_data.keep_order_common(loader, len(self._dataloaders), even_alone=is_alone)
+        return self._in_windows(loader)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         """As in Accelerate, but the next step's dropout is that of the unbroken run."""
@@ -130,12 +166,13 @@ class Accelerator(accelerate.Accelerator):
         _accelerate_data.continue_epoch(dataloader)
         if num_batches:
             _accelerate_data.spare_default_generator(loader)
-        return loader
+        return self._in_windows(loader)
 
     @contextlib.contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
         """`zerorng.join` over all that has been prepared."""
         shards = [shard for loader in self._dataloaders if (shard := _accelerate_data.shard_of(loader)) is not None]
+        self._windows.stop(self._training_optimizers())
         with contextlib.ExitStack() as restore:
             for shard in shards if even_batches is not None else ():
                 restore.callback(setattr, shard, "even_batches", shard.even_batches)
@@ -147,22 +184,63 @@ class Accelerator(accelerate.Accelerator):
         """As in Accelerate. Only ranks that write the optimizers' state gather it."""
         on_each_node = self.project_configuration.save_on_each_node
         optimizers: list[Any] = self._optimizers
-        if not (self.is_local_main_process if on_each_node else self.is_main_process):
+        if not (is_writer := self.is_local_main_process if on_each_node else self.is_main_process):
             self._optimizers: list[Any] = []
         try:
-            return super().save_state(*args, **kwargs)
+            folder = super().save_state(*args, **kwargs)
         finally:
             self._optimizers = optimizers
+        if is_writer:
+            shuffles = _accelerate_windows.shuffle_states(self._dataloaders)
+            strides = _accelerate_schedulers.strides(self._schedulers)
+            _resumes.save_run(folder, self._describe_run() | {"shuffles": shuffles, "strides": strides})
+        return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
         """As in Accelerate, through the CPU: the device needs room for this rank's slices only."""
-        return super().load_state(*args, **{"map_location": "cpu", **kwargs})
+        folders: list[str] = []
+        with self.register_load_state_pre_hook(lambda _, folder: folders.append(folder)):
+            result = super().load_state(*args, **{"map_location": "cpu", **kwargs})
+        if (saved := _resumes.load_run(folders[0])) is not None and self._windows.has_same_bits:
+            self._go_on_from(saved)
+        return result
 
     def free_memory(self, *objects: Any) -> Any:
         """As in Accelerate. The next optimizer starts from the script's latest seed."""
+        self._windows.stop([])
         self._trained.release("The accelerator has let go of this model.")
         self._is_seeded = False
         return super().free_memory(*objects)
+
+    @contextlib.contextmanager
+    def _microbatch(self, position: int, size: int, *, is_last: bool) -> Iterator[None]:
+        """One of this rank's `size` micro-batches of a step. The Trainer has its own count."""
+        windows, optimizers = self._windows, self._training_optimizers()
+        windows.start_microbatch(position, size, is_last=is_last, optimizers=optimizers, models=self._trained.models)
+        try:
+            if windows.is_in_microbatch:
+                _accelerate_windows.check_loader(self.gradient_state.active_dataloader, windows)
+            yield
+        finally:
+            windows.finish_microbatch()
+
+    def _in_windows(self, loader: Any) -> Any:
+        if self._windows.has_same_bits:
+            _accelerate_windows.adopt_loader(loader, self._windows.per_exchange)
+        return loader
+
+    def _describe_run(self) -> Any:
+        return _resumes.describe_run(self._windows, self.gradient_accumulation_steps, self.device)
+
+    def _go_on_from(self, saved: dict[str, Any]) -> None:
+        """Mend what Accelerate has loaded, and add what it has not saved."""
+        _accelerate_windows.load_shuffle_states(self._dataloaders, saved["shuffles"])
+        if _resumes.is_resized(saved):
+            self.step = 0  # It counted another accumulation, and a new rank has not loaded it at all.
+            _resumes.load_resized_generators(saved["random"])
+            if not _resumes.compare_runs(saved, self._describe_run(), self._windows):
+                return
+        _accelerate_schedulers.follow_strides(self._schedulers, saved["strides"])
 
     def _seed_once(self) -> None:
         if not self._is_seeded:
@@ -177,8 +255,12 @@ class Accelerator(accelerate.Accelerator):
 
     def _hand_models_back(self, *, frees_gradient: bool) -> None:
         """Leave the models to plain torch until the optimizers, or `backward`, are used again."""
-        for optimizer in self._sharded_optimizers() + self._trained.stand_ins:
+        self._windows.stop(self._training_optimizers())
+        for optimizer in self._training_optimizers():
             _access.pause(optimizer, frees_gradient=frees_gradient)
+
+    def _training_optimizers(self) -> list[torch.optim.Optimizer]:
+        return self._sharded_optimizers() + self._trained.stand_ins
 
     def _sharded_optimizers(self) -> list[torch.optim.Optimizer]:
         return [inner for item in self._optimizers if isinstance(inner := _unwrap(item), ShardedOptimizer)]

@@ -27,7 +27,8 @@ class Strategy(TrainerStrategyMixin, DDPStrategy):
     Other keywords are `DDPStrategy`'s, such as `timeout` and `start_method`.
 
     Args:
-        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`.
+        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes` or `seed`, and
+            `per_exchange` and `same_bits`.
         broadcast_buffers: Copy rank 0's buffers to the other ranks after every step.
     """
 

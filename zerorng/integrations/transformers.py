@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,19 @@ import torch
 
 from zerorng._messages import warn
 from zerorng._signals import StopOnSignal, check_signals
+from zerorng.integrations import _conditions, _resumes
 from zerorng.integrations._extras import importing, overriding
 from zerorng.integrations._models import IN_BACKWARD
 from zerorng.integrations._options import check_options
+from zerorng.integrations._windows import run_order
 from zerorng.optim import _access
 
 with importing("transformers", "transformers", "accelerate"):
     import transformers
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+    from transformers.trainer_pt_utils import LengthGroupedSampler
 
+    from zerorng.integrations._accelerate_windows import is_in_runs_already
     from zerorng.integrations.accelerate import Accelerator, _refuse_rivals
 
 __all__ = ["SaveOnSignal", "Seq2SeqTrainer", "Trainer"]
@@ -78,10 +84,12 @@ class Trainer(transformers.Trainer):
     """A `transformers.Trainer` with a sharded optimizer. For another trainer, write `class Mine(Trainer, Other): pass`.
 
     Args:
-        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes`.
+        zerorng_options: Keywords for `zerorng.ShardedOptimizer`, such as `max_chunk_bytes`, and `per_exchange` and
+            `same_bits`.
     """
 
     _has_handed_back = False
+    _window_size = _window_position = 0
 
     def __init__(self, *args: Any, zerorng_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._zerorng_options = check_options(zerorng_options)
@@ -135,7 +143,11 @@ class Trainer(transformers.Trainer):
         """As in Transformers. Afterwards the model is plain torch, until this trainer or its optimizer is used."""
         result, self._has_handed_back = None, False
         try:
-            result = super().train(*args, **kwargs)
+            with (
+                _wrapped(self, "get_batch_samples", self._read_window),
+                _wrapped(self, "training_step", self._in_window),
+            ):
+                result = super().train(*args, **kwargs)
             return result
         finally:
             for callback in self.callback_handler.callbacks:
@@ -146,6 +158,51 @@ class Trainer(transformers.Trainer):
             # A train() that returns has added up all ranks' statistics, so none is still busy with the last step.
             self.accelerator._hand_models_back(frees_gradient=result is not None)
             self._has_handed_back = self.args.world_size > 1
+
+    def _read_window(self, get_batch_samples: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        batches, items = get_batch_samples(*args, **kwargs)
+        windows, loader = self.accelerator._windows, self.accelerator.gradient_state.active_dataloader
+        self._window_size, self._window_position = len(batches), 0
+        if items is not None and not self.args.average_tokens_across_devices:
+            windows.conditions.tell(_conditions.OWN_TOKENS)
+        if windows.has_same_bits and windows.per_exchange > 1 and not is_in_runs_already(loader):
+            batches = [batches[position] for position in run_order(len(batches), windows.per_exchange)]
+        return batches, items
+
+    def _in_window(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        position, size = self._window_position, self._window_size
+        if position >= size:  # A subclass's own loop has called it.
+            return training_step(*args, **kwargs)
+        self._window_position += 1
+        with self.accelerator._microbatch(position, size, is_last=position + 1 == size):
+            return training_step(*args, **kwargs)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        """Group lengths as without accumulation, which depends on the number of ranks."""
+        sampler: Any = super()._get_train_sampler(*args, **kwargs)
+        size = self.args.train_batch_size
+        is_stock = type(sampler) is LengthGroupedSampler and self.accelerator._windows.has_same_bits
+        if is_stock and sampler.batch_size == size * self.args.gradient_accumulation_steps:
+            sampler.batch_size = size
+        return sampler
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.args.should_save:
+            _resumes.save_run(output_dir, self._describe_run())
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        windows = self.accelerator._windows
+        saved = _resumes.load_run(checkpoint) if checkpoint and windows.has_same_bits else None
+        if saved is not None and _resumes.is_resized(saved):
+            _resumes.compare_runs(saved, self._describe_run(), windows)
+            _resumes.load_resized_generators(saved["random"])
+        else:
+            super()._load_rng_state(checkpoint)
+
+    def _describe_run(self) -> Any:
+        accumulation, windows = self.args.gradient_accumulation_steps, self.accelerator._windows
+        return _resumes.describe_run(windows, accumulation, self.args.device, self._train_batch_size)
 
     def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
         """The Trainer skips `prepare` for a model that an earlier `evaluate` or `train` has compiled."""
@@ -167,3 +224,15 @@ class Trainer(transformers.Trainer):
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """A `transformers.Seq2SeqTrainer` with a sharded optimizer. It also takes `zerorng_options`."""
+
+
+@contextlib.contextmanager
+def _wrapped(trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Wrap a method on the object itself. A subclass that replaces the method would not call an override."""
+    own = {name: vars(trainer)[name]} if name in vars(trainer) else {}
+    vars(trainer)[name] = partial(wrapper, getattr(trainer, name))
+    try:
+        yield
+    finally:
+        del vars(trainer)[name]
+        vars(trainer).update(own)

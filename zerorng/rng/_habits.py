@@ -59,6 +59,7 @@ class Habits:
         self._at_stock_step: _generators.TorchState | None = None
         self._outside_loop: tuple[_generators.TorchState, _generators.HostState] | None = None
         self._drew_before_last_loop = False
+        self._after_microbatch: tuple[_generators.TorchState, _generators.HostState, int | None] | None = None
         self._shuffles = Shuffles()
         self._stop_watching_stock_optimizers()
         if is_replicated and tracker.seeded_run().building:
@@ -93,6 +94,8 @@ class Habits:
         if (cause := self._shuffles.step_finished()) is not None and self._has_undeclared_draws():
             self._tell("split", _SHUFFLE.format(cause))
         self.left_step_or_loop()
+        if self._after_microbatch is not None:
+            self.left_trainers_microbatch()
 
     def _stock_optimizer_stepped(self, *_: Any) -> None:
         if torch.compiler.is_compiling() or "stock" in self._told or (run := tracker.run) is None or not run.building:
@@ -111,14 +114,14 @@ class Habits:
 
     def optimizer_built(self) -> None:
         self._stop_watching_stock_optimizers()
-        self._outside_loop = self._at_stock_step = None
+        self._outside_loop = self._at_stock_step = self._after_microbatch = None
         if self._has_undeclared_draws():
             self._watch_permutations()
             self._shuffles.optimizer_built()
 
     def generators_replaced(self) -> None:
         self._shuffles.forget_host()
-        self._outside_loop = self._at_stock_step = None
+        self._outside_loop = self._at_stock_step = self._after_microbatch = None
 
     def compare_threads(self, counts: list[int], before: int | None) -> None:
         if len(counts) > 1:
@@ -131,6 +134,18 @@ class Habits:
         run = tracker.seeded_run()
         is_watched = run.has_looped and run.draws != "different" and "loop" not in self._told
         self._outside_loop = (_generators.get_torch_state(), _generators.get_host_state()) if is_watched else None
+
+    def left_trainers_microbatch(self) -> None:
+        if _layout.current().dp_size > 1:
+            passes = tracker.last_state().passes
+            self._after_microbatch = _generators.get_torch_state(), _generators.get_host_state(), passes
+
+    def has_drawn_since_trainers_microbatch(self) -> bool:
+        before, self._after_microbatch = self._after_microbatch, None
+        if before is None:
+            return False
+        has_moved = any(_generators.moved_since(before[0], loaders=_LOADERS_A_STEP))
+        return has_moved or (_generators.get_host_state(), tracker.last_state().passes) != before[1:]
 
     def entering_loop(self) -> None:
         """Tell of draws before two loops in a row. A single time may be an evaluation, or the building of a model."""

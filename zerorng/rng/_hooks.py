@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ __all__ = [
     "earlier_seed",
     "fingerprint",
     "has_common_generators",
+    "has_drawn_between_microbatches",
     "has_equal_masks",
     "is_seeded",
     "keeps_seed_against",
@@ -55,6 +57,7 @@ __all__ = [
     "start",
     "step_finished",
     "stop",
+    "trainers_microbatch_started",
 ]
 
 
@@ -191,6 +194,30 @@ def microbatch_started(index: int, shape: tuple[int, int] | None = None) -> None
     run.enter_microbatch()
     tracker.start_interval(index)
     given.after_rekeying()
+
+
+def trainers_microbatch_started(index: int) -> Callable[[], None]:
+    """As `microbatch_started`, until the call that this returns, or a step. The generators then go on as before.
+
+    Between its micro-batches a trainer loads data and evaluates, which must not meet the same numbers each time.
+    """
+    run, named, before = tracker.seeded_run(), tracker.tokens.named(), _generators.get_torch_state()
+    microbatch_started(index)
+
+    def finish() -> None:
+        if tracker.run is run and run.before_loop is not None:
+            habits.leaving_loop()
+            given.before_rekeying()
+            tracker.return_from_microbatch(named, before)
+            given.after_rekeying()
+            habits.left_trainers_microbatch()
+
+    return finish
+
+
+def has_drawn_between_microbatches() -> bool:
+    """On several replicas: whether the default generators have drawn since a trainer's last micro-batch or step."""
+    return habits.has_drawn_since_trainers_microbatch()
 
 
 def loop_finished() -> None:

@@ -248,6 +248,16 @@ class Tracker:
         self.rekey(TrackerState(interval, run.coords, "", counts=kept, borrowed=run.latest.borrowed))
         self._give_python_and_numpy_to(interval)
 
+    def return_from_microbatch(self, named: TrackerState | None, source: _generators.TorchState) -> None:
+        """Let every generator go on from where it was before the micro-batch, when torch's held `named`'s token."""
+        run = self.seeded_run()
+        outside = run.leave_microbatch()
+        if named is not None:
+            self.tokens.token(named)
+        _generators.set_torch_state(source)
+        run.note_installed(outside)
+        self._give_python_and_numpy_to(outside.interval)
+
     def rekey(self, state: TrackerState) -> None:
         """Start the innermost open stream afresh in `state`'s interval."""
         run = self.seeded_run()

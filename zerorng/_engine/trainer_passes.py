@@ -1,0 +1,219 @@
+"""The backward passes of a trainer that accumulates gradients, which no `microbatches()` loop encloses.
+
+Plain passes are added in the order of their micro-batches already. But a trainer divides each loss by its number of
+passes a step, which depends on the number of replicas, and that rounds unless it is a power of two. So such a pass is
+*scaled*: it starts from a factor that cancels the rounding, and the gradient's divisor grows by the same factor.
+
+Scaled gradients go by the id of one loop, which runs only during their passes. Between passes the program may read,
+edit and clear them as it likes. If they ever meet gradients of another divisor, the step raises, as after any loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from zerorng._compat.autograd import after_backward, backward_id
+from zerorng._compat.compiler import outside_compiler
+from zerorng._engine.engine import Engine
+from zerorng._engine.registry import live_engines
+from zerorng._protocol import edits
+
+_scalings: weakref.WeakKeyDictionary[Engine, _Scaling] = weakref.WeakKeyDictionary()
+
+
+class TrainerPasses:
+    """A trainer's view of the engines of its optimizers, each of which is named by one of its parameters."""
+
+    def __init__(self, params: Iterable[torch.Tensor]) -> None:
+        params = list(params)
+        self._engines = [
+            engine
+            for engine in live_engines()
+            if any(grads.holds(param) or grads.has_ceded(param) for grads in engine.grads for param in params)
+        ]
+        self._grads = [grads for engine in self._engines for grads in engine.grads]
+
+    @property
+    def may_have_joined(self) -> bool:
+        return any(engine.may_have_joined for engine in self._engines)
+
+    @property
+    def is_in_no_sync(self) -> bool:
+        return not all(grads.is_syncing for grads in self._grads)
+
+    @property
+    def has_float16(self) -> bool:
+        return any(param.dtype is torch.float16 for grads in self._grads for param in grads.params)
+
+    @property
+    def count(self) -> int:
+        """The most backward passes that any of them has met."""
+        return max((engine.passes for engine in self._engines), default=0)
+
+    def loose_name(self) -> str | None:
+        """The name of a trainable parameter of their models that no optimizer shards, if there is one."""
+        return next(filter(None, map(_loose_name, self._engines)), None)
+
+    def stamp(self) -> Any:
+        """A value that changes when the gradient is sent, edited or assigned."""
+        return [(grads.shards.version, len(grads.log), grads.slots.has_assigned()) for grads in self._grads]
+
+    def stop_scaling(self) -> None:
+        for engine in self._engines:
+            _scalings.pop(engine, None)
+
+    @contextlib.contextmanager
+    def backward(self, loss: torch.Tensor, factor: float, *, is_held: bool, is_new_lap: bool) -> Iterator[float]:
+        """Enclose the backward pass of `loss`, which must start from the factor that this yields.
+
+        That is `factor`, or 1 if the gradient that is there already has another. Gradients that are `is_held` wait on
+        this rank for those of the next pass.
+        """
+        engines = self._engines
+        if {_adopt_factor(engine, factor) for engine in engines} != {True}:
+            factor = 1.0
+        with contextlib.ExitStack() as undo:
+            for engine in engines if factor != 1 else ():
+                undo.callback(_scalings[engine].leave, engine)
+                _scalings[engine].enter(engine, is_new_lap=is_new_lap)
+            for leaf in _leaves(loss) if factor != 1 else ():
+                if not any(grads.holds(leaf) for grads in self._grads):  # Nothing would divide its gradient.
+                    undo.callback(leaf.register_hook(partial(_divided, factor)).remove)
+            for engine in engines if is_held else ():
+                undo.callback(engine.hold, False)
+                engine.hold(True)
+            yield factor
+
+
+def meet_gradient(engine: Engine) -> None:
+    """Scale the gradients of a pass that the trainer did not start, if its own are scaled."""
+    if _scalings and (scaling := _scaling_of(engine)) is not None:
+        scaling.meet_gradient(engine)
+
+
+class _Scaling:
+    """The factor that all of one engine's new gradients carry, for as long as it has the same loop and optimizers."""
+
+    def __init__(self, engine: Engine, factor: float) -> None:
+        engine.coordinator.enter_loop()
+        engine.coordinator.leave_loop()
+        self.factor, self.loop_id = factor, engine.coordinator.progress.loop_id
+        self._optimizer_ids = {grads.optimizer_id for grads in engine.grads}
+        self._lap = 0
+        self._is_in_trainers_pass = False
+        self._other_passes: set[int] = set()  # Running, or left by an exception. Their gradients are not scaled yet.
+
+    def enter(self, engine: Engine, *, is_new_lap: bool) -> None:
+        """Start a pass of the trainer's. Held gradients stay where they are, unless the program has changed any."""
+        self._finish_other_pass(engine)
+        self._optimizer_ids = {grads.optimizer_id for grads in engine.grads}
+        self._lap += is_new_lap
+        self._is_in_trainers_pass = True
+        if has_changes := any(grads.slots.scan() for grads in engine.grads):
+            engine.scan(lambda _: False)
+        self._start_lap(engine)
+        if has_changes and any(grads.slots.has_assigned() for grads in engine.grads):
+            engine.scan()
+            self._scale_pending(engine)
+
+    def leave(self, engine: Engine) -> None:
+        self._is_in_trainers_pass = False
+        engine.coordinator.leave_loop()
+
+    def meet_gradient(self, engine: Engine) -> None:
+        """Hold another pass's gradients, to scale them at its end. Autograd has started it from 1 already."""
+        if self._is_in_trainers_pass or backward_id() in self._other_passes:
+            return
+        if not self._other_passes:
+            if _loose_name(engine) or any(grads.optimizer_id not in self._optimizer_ids for grads in engine.grads):
+                del _scalings[engine]
+                return
+            engine.scan(lambda _: False)
+            self._start_lap(engine)
+        self._other_passes.add(backward_id())
+        engine.hold(True)
+        after_backward(partial(self._finish_other_pass, engine))
+
+    @outside_compiler
+    def _finish_other_pass(self, engine: Engine) -> None:
+        if self._other_passes:
+            self._other_passes.clear()
+            self._scale_pending(engine)
+            engine.hold(False)
+            engine.coordinator.leave_loop()
+
+    def _start_lap(self, engine: Engine) -> None:
+        engine.coordinator.start_lap(self._lap)
+        for grads in engine.grads:
+            shards = grads.shards
+            shards.close_loop(self.loop_id, self.factor * grads.comms.data.size)
+            if self._lap > 1 and not grads.log:  # A mean that the program has assigned would count as a plain pass's.
+                shards.received(shards.present, engine.coordinator.progress)
+
+    def _scale_pending(self, engine: Engine) -> None:
+        for grads in engine.grads:
+            grads.pending.scale(grads.params, self.factor)
+
+
+def _scaling_of(engine: Engine) -> _Scaling | None:
+    scaling = _scalings.get(engine)
+    return scaling if scaling is not None and scaling.loop_id == engine.coordinator.progress.loop_id else None
+
+
+def _adopt_factor(engine: Engine, factor: float) -> bool:
+    """Have the engine's new gradients carry this factor, if they can, and say whether they do."""
+    if engine.may_have_joined or _loose_name(engine):  # Joined ranks and loose gradients would miss the divisor.
+        _scalings.pop(engine, None)
+        return factor == 1
+    scaling = _scaling_of(engine)
+    if factor == (1 if scaling is None else scaling.factor):
+        return True
+    if _has_gradient(engine):
+        return False
+    _scalings.pop(engine, None)
+    if factor != 1:
+        _scalings[engine] = _Scaling(engine, factor)
+    return True
+
+
+def _has_gradient(engine: Engine) -> bool:
+    """Whether any earlier pass has left a gradient that the program has not cleared or zeroed."""
+    engine.scan(lambda _: False)
+    for grads in engine.grads:
+        zeros = edits.left_as_zeros(grads.log)
+        shown = filter(grads.slots.is_installed, range(len(grads.params)))
+        if grads.pending or not all(zeros >> index & 1 or grads.shards.is_zero(index) for index in shown):
+            return True
+    return False
+
+
+def _loose_name(engine: Engine) -> str | None:
+    trainable = [pair for grads in engine.grads for pair in grads.loose.tensors.items() if pair[1].requires_grad]
+    holders = [grads for each in live_engines() for grads in each.grads] if trainable else []
+    return next((name for name, tensor in trainable if not any(grads.holds(tensor) for grads in holders)), None)
+
+
+def _leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that get a `.grad` from this loss, but for those that only a reentrant checkpoint uses."""
+    if loss.grad_fn is None:
+        return [loss] if loss.requires_grad else []
+    nodes: list[Any] = [loss.grad_fn]
+    seen, leaves = {None, loss.grad_fn}, []
+    for node in nodes:
+        if not (edges := node.next_functions) and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for earlier, _ in edges:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [leaf for leaf in leaves if leaf.requires_grad]
+
+
+def _divided(factor: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient / factor
