@@ -75,14 +75,17 @@ def refusal(function, *args, **kwargs):
 
 
 def with_warnings(function):
-    """Add to a run's record the warnings that it gave."""
+    """Add to a run's record the warnings that it gave. `notices` are those that it depends on the number of ranks."""
 
     @functools.wraps(function)
     def recording(*args, **kwargs):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             record = function(*args, **kwargs)
-        return record | {"warnings": [str(warning.message) for warning in caught]}
+        notices = [str(each.message) for each in caught if "on another number of ranks" in str(each.message)]
+        others = [each for each in caught if str(each.message) not in notices]
+        runtime = [str(each.message) for each in others if each.category is RuntimeWarning]
+        return record | {"warnings": [str(each.message) for each in others], "runtime": runtime, "notices": notices}
 
     return recording
 

@@ -22,22 +22,26 @@ from zerorng._compat.autograd import after_backward, backward_id
 from zerorng._compat.compiler import outside_compiler
 from zerorng._engine.engine import Engine
 from zerorng._engine.registry import live_engines
+from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._protocol import edits
 
 _scalings: weakref.WeakKeyDictionary[Engine, _Scaling] = weakref.WeakKeyDictionary()
 
 
 class TrainerPasses:
-    """A trainer's view of the engines of its optimizers, each of which is named by one of its parameters."""
+    """A trainer's view of the gradients of its optimizers, each of which is named by one of its parameters.
+
+    Their engines may have others, which the garbage collector drops at another time on each rank. Those decide nothing.
+    """
 
     def __init__(self, params: Iterable[torch.Tensor]) -> None:
         params = list(params)
-        self._engines = [
-            engine
+        found = {
+            engine: [grads for grads in engine.grads if any(grads.holds(p) or grads.has_ceded(p) for p in params)]
             for engine in live_engines()
-            if any(grads.holds(param) or grads.has_ceded(param) for grads in engine.grads for param in params)
-        ]
-        self._grads = [grads for engine in self._engines for grads in engine.grads]
+        }
+        self._engines = {engine: own for engine, own in found.items() if own}
+        self._grads = [grads for own in self._engines.values() for grads in own]
 
     @property
     def may_have_joined(self) -> bool:
@@ -58,7 +62,7 @@ class TrainerPasses:
 
     def loose_name(self) -> str | None:
         """The name of a trainable parameter of their models that no optimizer shards, if there is one."""
-        return next(filter(None, map(_loose_name, self._engines)), None)
+        return _loose_name(self._grads)
 
     def stamp(self) -> Any:
         """A value that changes when the gradient is sent, edited or assigned."""
@@ -75,16 +79,20 @@ class TrainerPasses:
         That is `factor`, or 1 if the gradient that is there already has another. Gradients that are `is_held` wait on
         this rank for those of the next pass.
         """
-        engines = self._engines
-        if {_adopt_factor(engine, factor) for engine in engines} != {True}:
+        engines, everyone = self._engines, [grads for engine in self._engines for grads in engine.grads]
+        strays = [leaf for leaf in _leaves(loss) if not _is_held(leaf, everyone)] if factor != 1 else []
+        is_any_loose = self.loose_name() or any(grads.loose.holds(leaf) for grads in everyone for leaf in strays)
+        if is_any_loose or self.may_have_joined:  # Loose gradients and ranks that have joined would miss the divisor.
+            self.stop_scaling()
+            factor = 1.0
+        if {_adopt_factor(engine, own, factor) for engine, own in engines.items()} != {True}:
             factor = 1.0
         with contextlib.ExitStack() as undo:
             for engine in engines if factor != 1 else ():
                 undo.callback(_scalings[engine].leave, engine)
                 _scalings[engine].enter(engine, is_new_lap=is_new_lap)
-            for leaf in _leaves(loss) if factor != 1 else ():
-                if not any(grads.holds(leaf) for grads in self._grads):  # Nothing would divide its gradient.
-                    undo.callback(leaf.register_hook(partial(_divided, factor)).remove)
+            for leaf in strays if factor != 1 else ():  # Nothing else would divide their gradients.
+                undo.callback(leaf.register_hook(partial(_divided, factor)).remove)
             for engine in engines if is_held else ():
                 undo.callback(engine.hold, False)
                 engine.hold(True)
@@ -125,13 +133,16 @@ class _Scaling:
     def leave(self, engine: Engine) -> None:
         self._is_in_trainers_pass = False
         engine.coordinator.leave_loop()
+        for grads in engine.grads:  # A reentrant checkpoint may have hidden a loose parameter.
+            grads.loose.close_loop(self.loop_id, self.factor * grads.comms.data.size)
 
     def meet_gradient(self, engine: Engine) -> None:
         """Hold another pass's gradients, to scale them at its end. Autograd has started it from 1 already."""
         if self._is_in_trainers_pass or backward_id() in self._other_passes:
             return
         if not self._other_passes:
-            if _loose_name(engine) or any(grads.optimizer_id not in self._optimizer_ids for grads in engine.grads):
+            is_new = any(grads.optimizer_id not in self._optimizer_ids for grads in engine.grads)
+            if is_new or engine.may_have_joined or _loose_name(engine.grads):
                 del _scalings[engine]
                 return
             engine.scan(lambda _: False)
@@ -166,15 +177,13 @@ def _scaling_of(engine: Engine) -> _Scaling | None:
     return scaling if scaling is not None and scaling.loop_id == engine.coordinator.progress.loop_id else None
 
 
-def _adopt_factor(engine: Engine, factor: float) -> bool:
+def _adopt_factor(engine: Engine, own: list[ShardedGrads], factor: float) -> bool:
     """Have the engine's new gradients carry this factor, if they can, and say whether they do."""
-    if engine.may_have_joined or _loose_name(engine):  # Joined ranks and loose gradients would miss the divisor.
-        _scalings.pop(engine, None)
-        return factor == 1
     scaling = _scaling_of(engine)
     if factor == (1 if scaling is None else scaling.factor):
         return True
-    if _has_gradient(engine):
+    engine.scan(lambda _: False)
+    if any(map(_has_gradient, own)):
         return False
     _scalings.pop(engine, None)
     if factor != 1:
@@ -182,21 +191,20 @@ def _adopt_factor(engine: Engine, factor: float) -> bool:
     return True
 
 
-def _has_gradient(engine: Engine) -> bool:
-    """Whether any earlier pass has left a gradient that the program has not cleared or zeroed."""
-    engine.scan(lambda _: False)
-    for grads in engine.grads:
-        zeros = edits.left_as_zeros(grads.log)
-        shown = filter(grads.slots.is_installed, range(len(grads.params)))
-        if grads.pending or not all(zeros >> index & 1 or grads.shards.is_zero(index) for index in shown):
-            return True
-    return False
+def _has_gradient(grads: ShardedGrads) -> bool:
+    """After a scan: whether an earlier pass has left a gradient that the program has not cleared or zeroed."""
+    zeros, shown = edits.left_as_zeros(grads.log), filter(grads.slots.is_installed, range(len(grads.params)))
+    return bool(grads.pending) or not all(zeros >> index & 1 or grads.shards.is_zero(index) for index in shown)
 
 
-def _loose_name(engine: Engine) -> str | None:
-    trainable = [pair for grads in engine.grads for pair in grads.loose.tensors.items() if pair[1].requires_grad]
-    holders = [grads for each in live_engines() for grads in each.grads] if trainable else []
-    return next((name for name, tensor in trainable if not any(grads.holds(tensor) for grads in holders)), None)
+def _loose_name(own: list[ShardedGrads]) -> str | None:
+    trainable = [pair for grads in own for pair in grads.loose.tensors.items() if pair[1].requires_grad]
+    everyone = [grads for engine in live_engines() for grads in engine.grads] if trainable else []
+    return next((name for name, tensor in trainable if not _is_held(tensor, everyone)), None)
+
+
+def _is_held(tensor: torch.Tensor, holders: list[ShardedGrads]) -> bool:
+    return any(grads.holds(tensor) for grads in holders)
 
 
 def _leaves(loss: torch.Tensor) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from accelerate.data_loader import (
     SkipBatchSampler,
     prepare_data_loader,
 )
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler, SequentialSampler
 
 from zerorng import _layout, rng
 from zerorng.data import MicrobatchSampler
@@ -21,7 +21,7 @@ from zerorng.integrations._seeding import in_common_order
 from zerorng.rng import _hooks as rng_hooks
 
 
-class _CommonOrder:
+class _CommonOrder(Sampler[Any]):
     """An order of batches that is the same on all ranks and any number of them, whichever generator the sampler uses.
 
     Accelerate counts only epochs that reach their end, so one that was cut short is counted here. A look at the first
@@ -52,7 +52,7 @@ class _CommonOrder:
             self._cut_short += 1
         self._started_at, self._batches_read = now, 0
         labels = [self.loader_number, self.order_epoch] + ["cut short", self._cut_short] * (self._cut_short > 0)
-        for batch in in_common_order(super().__iter__, *labels):  # type: ignore[misc]
+        for batch in in_common_order(super().__iter__, *labels):
             self._batches_read += 1
             yield batch
         self._go_to(self.order_epoch + 1)
@@ -62,7 +62,7 @@ class _CommonOrderShard(_CommonOrder, BatchSamplerShard):
     """A rank's share of that order."""
 
 
-class _Whole:
+class _Whole(Sampler[Any]):
     """What stands for a batch sampler on one rank, where Accelerate leaves that as it is."""
 
     def __init__(self, batches: Any) -> None:

@@ -1,0 +1,161 @@
+"""The trainers end on the same bits on 1, 2 and 3 ranks, and across a resume at another size, or say why they don't.
+
+`make sweep-trainer` has more cases. Importing the frameworks takes seconds, so three processes form each job in turn.
+"""
+
+import datetime
+import gc
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.integrations import support, test_optims
+from tests.integrations.scripts import with_accelerate, with_lightning, with_transformers
+from tests.ranks import run_unjoined
+from zerorng import rng
+
+pytest.importorskip("transformers")
+pytest.importorskip("lightning")
+
+SIZES = (2, 1, 3)  # Each also resumes the run of the one before.
+IN_PAIRS = {"microbatches": 12, "options": {"per_exchange": 2}}
+OVERLAPPED = {"microbatches": 12, "options": {"per_exchange": 2, "overlap_gather": True}}
+SAME = {
+    "Transformers": (with_transformers, {}),
+    "Transformers, a mean of means, grouped by length, in runs": (
+        with_transformers,
+        OVERLAPPED | {"per_token": False, "train_sampling_strategy": "group_by_length"},
+    ),
+    "Accelerate": (with_accelerate, {}),
+    "Accelerate, twice the batch": (with_accelerate, {"microbatches": 12, "dtype": torch.bfloat16}),
+    "Accelerate, in runs": (with_accelerate, OVERLAPPED | {"dtype": torch.bfloat16, "order": "sequential"}),
+    "Accelerate, a short last step": (with_accelerate, {"microbatches": 18, "extra_samples": 12, "schedule": "steps"}),
+    "Accelerate, a scaler and a sampler of its own": (with_accelerate, {"scaler": True, "order": "global"}),
+    "Accelerate, a seed for each rank": (with_accelerate, {"device_specific": True}),
+    "Lightning": (with_lightning, {}),
+    "Lightning, in runs, with a short last step": (
+        with_lightning,
+        OVERLAPPED | {"microbatches": 24, "extra_samples": 24},
+    ),
+}
+if test_optims.NAMES:
+    SIZES = (3, 2, 1, 3)
+    SAME |= {
+        "Transformers, bf16 and recomputation": (with_transformers, {"bf16": True, "recompute": True}),
+        "Transformers, a short last step": (with_transformers, {"microbatches": 18, "extra_samples": 12}),
+        "Transformers, a short last step of means": (
+            with_transformers,
+            {"microbatches": 30, "extra_samples": 36, "per_token": False},
+        ),
+        "Transformers, workers": (with_transformers, IN_PAIRS | {"dataloader_num_workers": 1}),
+        "Accelerate, workers": (with_accelerate, IN_PAIRS | {"num_workers": 2}),
+        "Accelerate, runs of five": (with_accelerate, {"microbatches": 30, "options": {"per_exchange": 5}}),
+        "Accelerate, a dropped last batch": (with_accelerate, {"extra_samples": 1, "drop_last": True}),
+        "Accelerate, the process group": (with_accelerate, {"options": {"transport": "process_group"}}),
+        "Lightning, bf16": (with_lightning, {"settings": {"precision": "bf16-true"}}),
+        "Lightning, a sampler of its own": (with_lightning, {"order": "global", "num_workers": 1}),
+        "Lightning, a dropped last batch": (with_lightning, IN_PAIRS | {"extra_samples": 1, "drop_last": True}),
+    }
+# On two ranks: a script, and a part of the one notice that it must get.
+TOLD = {
+    "a ragged end in Transformers": (with_transformers, {"extra_samples": 2}, "multiple of the global batch"),
+    "a ragged end in Accelerate": (with_accelerate, {"extra_samples": 1}, "multiple of the global batch"),
+    "a ragged end in Lightning": (with_lightning, {"extra_samples": 2, "drop_last": True}, "multiple of the global"),
+    "each rank's tokens": (with_transformers, {"average_tokens_across_devices": False}, "average_tokens_across"),
+    "uneven runs": (with_accelerate, {"options": {"per_exchange": 2}}, "not a multiple of per_exchange=2"),
+    "a scheduler": (with_accelerate, {"schedule": "unscaled"}, "accelerator.num_processes"),
+    "augmentation": (with_accelerate, {"augments": True}, "outside its micro-batches"),
+    "augmentation in workers": (with_lightning, {"augments": True, "num_workers": 1}, "outside its micro-batches"),
+    "BatchNorm": (with_lightning, {"norm": True}, "running statistics of 'net.norm'"),
+    "no sampler of Lightning's": (with_lightning, {"settings": {"use_distributed_sampler": False}}, "own sampler"),
+}
+
+
+def play_one_size(folder, turn):
+    found, size = {}, SIZES[turn]
+
+    def play(key, script, **way):
+        rng.reset()
+        found[key] = script(folder / f"{turn}-{key}", **way)
+        if size > 1:
+            dist.barrier()
+
+    for name, (script, way) in SAME.items():
+        play(name, script, **way)
+        if turn:
+            play(f"{name}, resumed", script, **way, resume=folder / f"{turn - 1}-{name}")
+    if size == 2:
+        for name, (script, way, _) in TOLD.items():
+            play(name, script, **way)
+        play("meant", with_accelerate, extra_samples=1, schedule="unscaled", options={"same_bits": False})
+    if turn == 1:
+        play("another batch", with_transformers, microbatches=4, resume=folder / "0-Transformers")
+    return found
+
+
+def play_all_sizes(rank, folder):
+    found = []
+    for turn, size in enumerate(SIZES):
+        job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+        job = job | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0} if size > 1 else {}
+        while turn and not (folder / f"done-{turn - 1}").exists():
+            time.sleep(0.05)
+        if rank >= size:
+            continue
+        os.environ.update({name: str(value) for name, value in job.items()}, OMP_NUM_THREADS="1")
+        if size > 1:
+            limit = datetime.timedelta(seconds=120)
+            dist.init_process_group("gloo", f"file://{folder}/store-{turn}", limit, world_size=size, rank=rank)
+        found.append(play_one_size(folder, turn))
+        gc.collect()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        for name in [*job, "MASTER_ADDR", "MASTER_PORT"]:
+            os.environ.pop(name, None)
+        (folder / f"done-{turn}").touch()
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Rank 0's, for each of the sizes."""
+    return run_unjoined(3, play_all_sizes, tmp_path_factory.mktemp("sizes"), limit_s=280)[0]
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_size_ends_on_the_same_bits_and_hears_nothing(results, name):
+    for found in results:
+        support.assert_equal_weights(found[name], results[0][name])
+        assert found[name]["notices"] == found[name]["runtime"] == []
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_resume_at_another_size_ends_on_those_bits_and_hears_nothing(results, name):
+    for found in results[1:]:
+        support.assert_equal_weights(resumed := found[f"{name}, resumed"], results[0][name])
+        assert resumed["notices"] == resumed["runtime"] == []
+
+
+def test_a_run_is_sent_once(results):
+    """Their last steps have six micro-batches on a rank, against three."""
+    found = results[SIZES.index(2)]
+    assert found["Lightning, in runs, with a short last step"]["sent"] == found["Lightning"]["sent"] > 0
+    assert found["Transformers, a mean of means, grouped by length, in runs"]["sent"] == found["Transformers"]["sent"]
+
+
+@pytest.mark.parametrize("name", TOLD)
+def test_a_broken_condition_is_told_once_with_its_cure(results, name):
+    (notice,) = results[SIZES.index(2)][name]["notices"]
+    assert TOLD[name][2] in notice and '"same_bits": False' in notice
+
+
+def test_a_script_that_says_so_hears_nothing(results):
+    assert results[SIZES.index(2)]["meant"]["notices"] == []
+
+
+def test_a_resume_with_another_global_batch_is_told(results):
+    (notice,) = results[1]["another batch"]["notices"]
+    assert "micro-batches a step of 6, and this one has 4" in notice
