@@ -127,7 +127,7 @@ def with_accelerate(
 
 @support.with_warnings
 def with_lightning(folder, microbatches=6, options=None, resume=None, norm=False, settings=None, **data):
-    """It validates after every batch, and saves after the first of two epochs."""
+    """It validates after every batch. Of three epochs, it resumes after the first, or else `at_step`."""
     import lightning
 
     from zerorng.integrations.lightning import Strategy
@@ -154,10 +154,12 @@ def with_lightning(folder, microbatches=6, options=None, resume=None, norm=False
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     lightning.seed_everything(7, verbose=False)
+    at_step = data.pop("at_step", None)
+    when = {"every_n_train_steps": at_step} if at_step else {"save_on_train_epoch_end": data.pop("at_epoch_end", True)}
     saving = lightning.pytorch.callbacks.ModelCheckpoint(
-        folder, "{epoch}", save_top_k=-1, auto_insert_metric_name=False, save_on_train_epoch_end=True
+        folder, "{step}" if at_step else "{epoch}", save_top_k=-1, auto_insert_metric_name=False, **when
     )
-    given = {"accelerator": "cpu", "devices": ranks(), "max_epochs": 2, "logger": False, "callbacks": [saving]}
+    given = {"accelerator": "cpu", "devices": ranks(), "max_epochs": 3, "logger": False, "callbacks": [saving]}
     given |= {"enable_progress_bar": False, "enable_model_summary": False, "val_check_interval": 1}
     given |= {"accumulate_grad_batches": microbatches // ranks(), "gradient_clip_val": 0.5}
     trainer, module = (
@@ -166,7 +168,9 @@ def with_lightning(folder, microbatches=6, options=None, resume=None, norm=False
     )
     held_out = DataLoader(support.regression_data(6), 2)
     try:
-        trainer.fit(module, loader_of(microbatches, **data), held_out, ckpt_path=resume and resume / "0.ckpt")
+        trainer.fit(
+            module, loader_of(microbatches, **data), held_out, ckpt_path=resume and resume / f"{at_step or 0}.ckpt"
+        )
     finally:
         os.environ.pop("PL_GLOBAL_SEED")
     return {"weights": support.weights_of(module), "sent": bytes_sent(trainer.optimizers[0])}

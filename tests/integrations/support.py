@@ -190,6 +190,26 @@ class GlobalShuffle(torch.utils.data.Sampler):
         return iter(torch.randperm(self.count).tolist())
 
 
+def regrouping(ddp_strategy):
+    """Lightning's DDPStrategy, with each step's samples in the batches that zerorng's strategy makes of them."""
+
+    class Regrouping(ddp_strategy):
+        def process_dataloader(self, loader):
+            trainer, size = self.lightning_module.trainer, loader.batch_size
+            if not trainer.training or trainer.accumulate_grad_batches == 1:
+                return loader
+
+            class Sampler(type(loader.sampler)):
+                def __iter__(self):
+                    for step in torch.tensor(list(super().__iter__())).split(size * trainer.accumulate_grad_batches):
+                        yield from step.view(size, -1).T.flatten().tolist()
+
+            loader.sampler.__class__ = Sampler
+            return loader
+
+    return Regrouping
+
+
 class SelfShuffling(torch.utils.data.IterableDataset):
     """Every rank reads all of it, and a framework deals out what comes."""
 

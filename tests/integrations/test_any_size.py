@@ -36,6 +36,7 @@ SAME = {
     "Accelerate, a scaler and a sampler of its own": (with_accelerate, {"scaler": True, "order": "global"}),
     "Accelerate, a seed for each rank": (with_accelerate, {"device_specific": True}),
     "Lightning": (with_lightning, {}),
+    "Lightning, saved in mid-epoch": (with_lightning, {"at_step": 3}),
     "Lightning, in runs, with a short last step": (
         with_lightning,
         OVERLAPPED | {"microbatches": 24, "extra_samples": 24},
@@ -55,6 +56,13 @@ if test_optims.NAMES:
         "Accelerate, runs of five": (with_accelerate, {"microbatches": 30, "options": {"per_exchange": 5}}),
         "Accelerate, a dropped last batch": (with_accelerate, {"extra_samples": 1, "drop_last": True}),
         "Accelerate, the process group": (with_accelerate, {"options": {"transport": "process_group"}}),
+        "Lightning, workers, saved in mid-epoch": (with_lightning, {"at_step": 3, "num_workers": 1}),
+        "Lightning, saved at an epoch's last step": (with_lightning, {"at_step": 2}),
+        "Lightning, workers, saved at an epoch's last step": (with_lightning, {"at_step": 2, "num_workers": 1}),
+        "Lightning, workers, saved after validation": (
+            with_lightning,
+            {"at_epoch_end": False, "num_workers": 1, "settings": {"val_check_interval": 1.0}},
+        ),
         "Lightning, bf16": (with_lightning, {"settings": {"precision": "bf16-true"}}),
         "Lightning, a sampler of its own": (with_lightning, {"order": "global", "num_workers": 1}),
         "Lightning, a dropped last batch": (with_lightning, IN_PAIRS | {"extra_samples": 1, "drop_last": True}),

@@ -102,7 +102,8 @@ def train(stock, build=sgd, setup=together, *, passes=1, steps=None, dropout=0.0
         if "save" in files and state["epoch"] == 1:
             fabric.save(files["save"], state)
     record |= {"weights": support.weights_of(model), "masks": net.masks, "state": support.state_numel(optimizer)}
-    return record | {"whole state": optimizer.state_dict()["state"]}
+    sent = getattr(getattr(optimizer, "last_step", None), "gradient_bytes_sent", None)
+    return record | {"whole state": optimizer.state_dict()["state"], "sent": sent}
 
 
 COMPARED = {
@@ -144,6 +145,18 @@ def test_the_settings_under_test_take_effect(results):
     for name in ("bf16 in a marked method", "a scaler"):
         assert runs[name]["losses"][0] != runs["sgd"]["losses"][0]
     assert runs["buffers left alone"]["losses"] != runs["sgd"]["losses"]
+
+
+@scenarios.on_two_ranks
+def held(folder):
+    way = {"strategy": {"zerorng_options": {"per_exchange": 3, "overlap_gather": True}}, "setup": optimizer_first}
+    return train(False, adamw, passes=3, **way)
+
+
+def test_per_exchange_sends_the_passes_of_no_backward_sync_as_one(results):
+    ours, stock = results["compared"][0]["adamw, accumulated"]
+    support.assert_same_run(results["held"][0], stock)
+    assert results["held"][0]["sent"] * 3 == ours["sent"]
 
 
 @scenarios.on_two_ranks
@@ -250,7 +263,8 @@ def fit(stock, dropout=0.0, resume=None, stop_into=None, sampler=None):
     settings |= {"enable_progress_bar": False, "enable_model_summary": False}
     settings |= {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2}
     callbacks = [SaveOnSignal(stop_into)] if stop_into else []
-    trainer = pl.Trainer(strategy="ddp" if stock else Strategy(), callbacks=callbacks, **settings)
+    strategy = support.regrouping(pl.strategies.DDPStrategy)() if stock else Strategy()
+    trainer = pl.Trainer(strategy=strategy, callbacks=callbacks, **settings)
     trainer.fit(model, DataLoader(regression_data(), batch_size=4, sampler=sampler), ckpt_path=resume)
     found = {"weights": support.weights_of(model), "state": support.state_numel(trainer.optimizers[0])}
     if not stock and trainer.is_global_zero:

@@ -16,7 +16,12 @@ from tests.integrations import support
 from tests.integrations.support import Net, refusal, regression_data
 
 lightning = pytest.importorskip("lightning")
-from lightning.pytorch.callbacks import BackboneFinetuning, LearningRateMonitor, ModelCheckpoint  # noqa: E402
+from lightning.pytorch.callbacks import (  # noqa: E402
+    BackboneFinetuning,
+    GradientAccumulationScheduler,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
 from lightning.pytorch.loggers import CSVLogger  # noqa: E402
 from lightning.pytorch.plugins import MixedPrecision  # noqa: E402
 from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
@@ -24,7 +29,7 @@ from lightning.pytorch.strategies import DDPStrategy  # noqa: E402
 from zerorng.integrations.lightning import SaveOnSignal, Strategy  # noqa: E402
 
 scenarios = support.Scenarios()
-KINDS = (Strategy, DDPStrategy)
+KINDS = (Strategy, support.regrouping(DDPStrategy))
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +171,70 @@ def test_the_settings_under_test_take_effect(results):
         assert runs[name]["losses"][:3] != runs["sgd"]["losses"][:3]
 
 
+class Separable(Module):
+    """Without BatchNorm, a step's gradient does not depend on how its samples are cut into batches."""
+
+    def __init__(self, build, dropout):
+        super().__init__(build, dropout)
+        self.net.norm.train = lambda mode: self.net.norm
+        self.net.norm.training = False
+
+
+class Adversarial(Separable):
+    def on_before_backward(self, loss):
+        self.record.setdefault("own", []).append(torch.autograd.grad(loss, self.net.head.bias, retain_graph=True)[0])
+
+    def on_after_backward(self):
+        self.net.head(torch.ones(37)).square().mean().backward()
+
+
+class Penalised(Separable):
+    def backward(self, loss):
+        (loss + self.net.head.weight.square().mean()).backward()
+
+
+SCALED = {
+    "three a step, in runs": {"strategy": {"zerorng_options": {"per_exchange": 3}}},
+    "a pass in a hook": {"module": Adversarial},
+    "the module's own backward": {"module": Penalised},
+    "an accumulation that changes": {
+        "accumulate_grad_batches": 1,
+        "callbacks": lambda: [GradientAccumulationScheduler({0: 5, 1: 3})],
+    },
+}
+
+
+@scenarios.on_two_ranks
+def scaled(folder):
+    def both(way):
+        way = {"module": Separable, "accumulate_grad_batches": 3} | way
+        if way["module"] is Adversarial:  # DDP would not average a pass that has no forward of its own.
+            alone = way | {"strategy": {"zerorng_options": {"same_bits": False}}}
+            return train(Strategy, **way), train(Strategy, **alone)
+        return train(Strategy, **way), train(DDPStrategy, **way | {"strategy": {}})
+
+    return {name: both(way) for name, way in SCALED.items()}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_an_odd_accumulation_has_ddps_samples_and_gradients(results, name):
+    for ours, stock in (found[name] for found in results["scaled"]):
+        assert ours["seen"] != stock["seen"] and sorted(ours["seen"][:24]) == sorted(stock["seen"][:24])
+        torch.testing.assert_close(*([each["norms"], each["weights"]] for each in (ours, stock)), rtol=1e-5, atol=1e-6)
+        if "own" in stock:
+            torch.testing.assert_close(sum(ours["own"]), sum(stock["own"]))
+
+
+def test_backward_passes_of_the_modules_own_are_told_of(results):
+    told = {
+        name: [notice.split(": ")[1][:24] for notice in ours["notices"]]
+        for name, (ours, _) in results["scaled"][0].items()
+    }
+    assert told["a pass in a hook"] == ["a micro-batch made sever"]
+    assert told["the module's own backward"] == ["the script's own backwar"]
+    assert told["three a step, in runs"] == told["an accumulation that changes"] == []
+
+
 class Thawing(BackboneFinetuning):
     def finetune_function(self, pl_module, epoch, optimizer):
         super().finetune_function(pl_module, epoch, optimizer)
@@ -257,6 +326,9 @@ class Splitting(Module):
         self.record.setdefault("noise", []).append(torch.rand(()).item())
         return super().training_step(batch, index)
 
+    def on_train_batch_end(self, *_):
+        self.record.setdefault("between", []).append(torch.rand(()).item())
+
 
 @scenarios.on_two_ranks
 def split(folder):
@@ -278,7 +350,8 @@ def test_draws_in_training_step_are_each_replicas_own_and_resume_as_they_were_sa
     assert len({noise for runs in results["split"] for noise in runs["unbroken"]["noise"]}) == 4
     for runs in results["split"]:
         assert runs["again"]["noise"] == runs["unbroken"]["noise"][1:]
-        assert runs["apart again"]["noise"] == runs["apart"]["noise"][1:] != runs["again"]["noise"]
+        assert runs["apart again"]["noise"] == runs["apart"]["noise"][1:]
+        assert runs["apart again"]["between"] == runs["apart"]["between"][1:] != runs["again"]["between"]
 
 
 @scenarios.on_two_ranks

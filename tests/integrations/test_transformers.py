@@ -114,6 +114,8 @@ SGD = {"optim": "sgd", "learning_rate": 0.3, "max_grad_norm": 0}
 COMPARED = {
     "the defaults": {},
     "sgd over tokens, accumulated unevenly": SGD | {"gradient_accumulation_steps": 4, "warmup_steps": 1},
+    "sgd over tokens, five a step": SGD | {"gradient_accumulation_steps": 5},
+    "sgd over means, three a step": SGD | {"gradient_accumulation_steps": 3, "extras": lambda model: by_means(model)},
     "sgd over each rank's tokens": SGD | {"average_tokens_across_devices": False},
     "decay, a cosine and recomputation": {
         "weight_decay": 0.1,
@@ -127,6 +129,11 @@ COMPARED = {
     "Seq2SeqTrainer": SGD | {"seq2seq": True},
     "the best model at the end": {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True},
 }
+
+
+def by_means(model):
+    model.accepts_loss_kwargs = False
+    return {}
 
 
 def freeze_attention_bias(model):

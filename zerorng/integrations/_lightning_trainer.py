@@ -41,6 +41,7 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         super().__init__(zerorng_options, broadcast_buffers, kwargs)
         self._trained = TrainedModels(self._zerorng_options, self._broadcast_buffers)
         self._states_to_load: Any = None
+        self._resumes_epoch = False
 
     def configure_ddp(self) -> None:
         """Leave the model unwrapped."""
@@ -70,8 +71,11 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         return dataloader
 
     def on_train_start(self) -> None:
-        """Load the random state, if no loader had to be made."""
+        """Load the random state, if no loader had to be made, and find a resumed run's place in the data."""
         self._load_random_states()
+        if self._resumes_epoch:
+            self._resumes_epoch = False
+            _lightning_data.resume_epoch(self._trainer)
         super().on_train_start()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -119,12 +123,12 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Count the batches that are done as this number of ranks would have."""
         checkpoint = super().load_checkpoint(*args, **kwargs)
-        saved = checkpoint.get(_RUN)
-        is_resized = self._has_windows() and self._trainer.state.fn == "fit" and _resumes.is_resized(saved)
-        if saved is not None and is_resized and _resumes.compare_runs(saved, self._describe_run(), self._windows):
-            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-            for counts in (progress["total"], progress["current"]):
-                _recount(counts, saved["ranks"], self.world_size)
+        saved = checkpoint.get(_RUN) if self._has_windows() and self._trainer.state.fn == "fit" else None
+        self._resumes_epoch = saved is not None
+        if saved is not None and _resumes.is_resized(saved):
+            self._resumes_epoch = _resumes.compare_runs(saved, self._describe_run(), self._windows)
+            if self._resumes_epoch:
+                _lightning_data.recount_batches(checkpoint, saved["ranks"], self.world_size)
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -143,7 +147,7 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
 
     def teardown(self) -> None:
         """Hand the model back to plain torch, and free the device's memory. The optimizers keep their state."""
-        self._states_to_load = None
+        self._states_to_load, self._resumes_epoch = None, False
         self._windows.stop(self._training_optimizers())
         self._trained.release(_ENDED)
         for optimizer in self._sharded_optimizers():
@@ -179,7 +183,7 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
             (done - 1) % size, size, is_last=not windows.may_hold, optimizers=optimizers, models=models
         )
         is_last = trainer.is_last_batch or done == trainer.num_training_batches
-        for loader in trainer.fit_loop._combined_loader.flattened:  # noqa: SLF001
+        for loader in _lightning_data.training_loaders(trainer):
             _lightning_data.check_loader(loader, windows, last_batch=done if is_last else None)
 
     def _describe_run(self) -> Any:
@@ -246,9 +250,3 @@ def _is_lightnings(*methods: Any) -> bool:
     """Whether the script has replaced none of them. Its own `backward` may add to the loss that it is given."""
     packages = {getattr(method, "__module__", "").partition(".")[0] for method in methods}
     return packages <= {"lightning", "pytorch_lightning", "lightning_fabric"}
-
-
-def _recount(counts: dict[str, int], saved_ranks: int, ranks: int) -> None:
-    """The stages of one batch count apart, so those that it had not reached stay one behind."""
-    ready = counts["ready"]
-    counts.update({stage: -(-ready * saved_ranks // ranks) - (ready - count) for stage, count in counts.items()})
