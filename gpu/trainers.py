@@ -1,4 +1,4 @@
-"""Checks of the three frameworks. Each takes one batch of all the samples a step, so that their order can't matter."""
+"""Checks of the three frameworks. Each accumulates all the samples in a step, so that their order can't matter."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from gpu.rank import Job
 from gpu.support import INPUTS, OPTIONS, mlp, numbers, require, require_match
 from zerorng import ShardedOptimizer
 
-_EPOCHS, _BATCH, _LR, _CLIP = 3, 8, 1.0, 0.1
+_EPOCHS, _BATCH, _LR, _CLIP = 3, 4, 1.0, 0.1
+_PASSES = 3  # a step. Dividing by it rounds, so the passes are scaled.
 
 
 class _Model(nn.Module):
@@ -33,15 +34,18 @@ def with_accelerate(job: Job) -> str:
         return missing
     from zerorng.integrations.accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=not job.has_gpu, zerorng_options=OPTIONS), _Model()
+    accelerator = Accelerator(cpu=not job.has_gpu, gradient_accumulation_steps=_PASSES, zerorng_options=OPTIONS)
+    model = _Model()
     optimizer = torch.optim.SGD(model.parameters(), lr=_LR)
     model, prepared, loader = accelerator.prepare(model, optimizer, DataLoader(_samples(job), _BATCH))
     for _ in range(_EPOCHS):
         for batch in loader:
-            accelerator.backward(model(**batch)["loss"])
-            accelerator.clip_grad_norm_(model.parameters(), _CLIP)
-            prepared.step()
-            prepared.zero_grad()
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), _CLIP)
+                prepared.step()
+                prepared.zero_grad()
     return _compare(job, model, optimizer)
 
 
@@ -56,8 +60,10 @@ def with_transformers(job: Job) -> str:
     settings: dict[str, Any] = {"optim": "sgd", "learning_rate": _LR, "lr_scheduler_type": "constant"}
     settings |= {"num_train_epochs": _EPOCHS, "per_device_train_batch_size": _BATCH, "max_grad_norm": _CLIP}
     settings |= {"use_cpu": not job.has_gpu, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
-    arguments = TrainingArguments(str(job.folder / "transformers"), **settings)
-    trainer = Trainer(model, arguments, train_dataset=_samples(job), zerorng_options=OPTIONS)
+    arguments = TrainingArguments(str(job.folder / "transformers"), gradient_accumulation_steps=_PASSES, **settings)
+    trainer = Trainer(
+        model, arguments, train_dataset=_samples(job), zerorng_options=OPTIONS | {"per_exchange": _PASSES}
+    )
     trainer.train()
     return _compare(job, model, trainer.optimizer.optimizer)
 
@@ -88,6 +94,7 @@ def with_lightning(job: Job) -> str:
         num_nodes=hosts,
         devices=job.size // hosts,
         max_epochs=_EPOCHS,
+        accumulate_grad_batches=_PASSES,
         gradient_clip_val=_CLIP,
         barebones=True,
     )
@@ -100,7 +107,7 @@ def _missing(*packages: str) -> str | None:
 
 
 def _samples(job: Job) -> Any:
-    return [{"inputs": row} for row in numbers("samples", shape=(_BATCH * job.size, INPUTS))]
+    return [{"inputs": row} for row in numbers("samples", shape=(_BATCH * _PASSES * job.size, INPUTS))]
 
 
 def _compare(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> str:

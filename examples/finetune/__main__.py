@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 
 import torch
@@ -48,8 +49,13 @@ def main(arguments: list[str] | None = None) -> None:
         ddp_find_unused_parameters=False,
         report_to=[],
     )
+    global_batch = options.batch_size * options.accumulate * settings.world_size
+    train = train[
+        : len(train) // global_batch * global_batch or None
+    ]  # Whole steps are the same on any number of ranks.
     meter = Meter()
-    trainer = (transformers.Trainer if options.stock else Trainer)(
+    ours = functools.partial(Trainer, zerorng_options={"per_exchange": options.per_exchange})
+    trainer = (transformers.Trainer if options.stock else ours)(
         model, settings, transformers.default_data_collator, train, validation, tokenizer, callbacks=[meter]
     )
     if not options.stock:

@@ -24,6 +24,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--context", type=_number(int, 2), default=128, help="tokens in a sequence")
     add("--batch-size", type=positive, default=2, help="sequences in one rank's forward pass")
     add("--accumulate", type=positive, default=1, help="forward passes in a step")
+    add("--per-exchange", type=positive, default=1, help="forward passes whose gradients a rank sends as one")
     add("--lr", type=_number(float, 0), default=5e-5, help="peak learning rate")
     add("--seed", type=_number(int, 0, 2**32), default=1234, help="of batches and dropout")
     add("--validation-blocks", type=count, default=16, help="sequences to measure the loss on, before and after")

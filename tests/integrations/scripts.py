@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
+import zerorng
 from tests.integrations import support, test_transformers
 
 STEPS_AN_EPOCH = 2
@@ -45,10 +46,21 @@ class Augmenting(torch.utils.data.TensorDataset):
         return inputs + torch.randn(5), *rest
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return iter(self.data)
+
+
 def loader_of(microbatches, extra_samples=0, order="shuffled", augments=False, **settings):
     data = support.regression_data(2 * microbatches * STEPS_AN_EPOCH + extra_samples)
-    orders = {"shuffled": {"shuffle": True}, "sequential": {}, "global": {"sampler": support.GlobalShuffle(len(data))}}
-    return DataLoader(Augmenting(*data.tensors) if augments else data, 2, **orders[order], **settings)
+    if order == "zerorng's":
+        return zerorng.data.loader(data, 2, microbatches, stop_step=STEPS_AN_EPOCH, check=False, **settings)
+    data = Stream(data) if order == "stream" else Augmenting(*data.tensors) if augments else data
+    sampler = support.GlobalShuffle(len(data)) if order == "global" else None
+    return DataLoader(data, 2, shuffle=order == "shuffled", sampler=sampler, **settings)
 
 
 def bytes_sent(optimizer):
@@ -72,6 +84,19 @@ def with_transformers(folder, microbatches=6, extra_samples=0, options=None, res
     return {"weights": support.weights_of(trainer.model), "sent": bytes_sent(trainer.optimizer)}
 
 
+@support.with_warnings
+def with_trl(folder, resume=None):
+    """Supervised fine-tuning with LoRA, whose loss multiplies by the number of ranks itself."""
+    from tests.integrations import test_finetuning
+
+    settings = {"gradient_accumulation_steps": 6 // ranks(), "num_train_epochs": 3, "save_steps": 1}
+    settings |= {"adapter": lambda: test_finetuning.lora(lora_dropout=0.3)} | test_finetuning.ADAMW
+    trainer = test_finetuning.build(folder, False, save_strategy="steps", **settings)
+    trainer.train_dataset = trainer.train_dataset.select(range(12))
+    trainer.train(resume_from_checkpoint=resume and str(resume / "checkpoint-1"))
+    return {"weights": support.weights_of(trainer.model)}
+
+
 SCHEDULES = {
     "lambda": lambda optimizer, times: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: 1 - at / (9 * times)),
     "steps": lambda optimizer, times: torch.optim.lr_scheduler.StepLR(optimizer, 2 * times, 0.5),
@@ -92,12 +117,13 @@ def with_accelerate(
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     accumulation = microbatches // ranks()
-    precision = "fp16" if scaler else "no"
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulation, zerorng_options=options)
     if scaler:  # Accelerate makes one only on a GPU.
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16)
     set_seed(7, device_specific=data.pop("device_specific", False))
     model = Noisy().to(dtype)
+    if data.pop("compiles", False):
+        model.body.compile(backend="aot_eager")
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = SCHEDULES[schedule](optimizer, accelerator.num_processes)
     loaders = loader_of(microbatches, **data), DataLoader(range(23), 2)
@@ -111,7 +137,7 @@ def with_accelerate(
             accelerator.skip_first_batches(loader, skipped) if skipped else loader, skipped + 1
         ):
             with accelerator.accumulate(model):
-                with torch.autocast("cpu", torch.float16, enabled=precision == "fp16"):
+                with torch.autocast("cpu", torch.float16, enabled=scaler):
                     loss = loss_of(model, batch)
                 accelerator.backward(loss)
                 if accelerator.sync_gradients and not scaler:
@@ -127,7 +153,7 @@ def with_accelerate(
 
 @support.with_warnings
 def with_lightning(folder, microbatches=6, options=None, resume=None, norm=False, settings=None, **data):
-    """It validates after every batch. Of three epochs, it resumes after the first, or else `at_step`."""
+    """Of three epochs, it resumes after the first, or else `at_step`."""
     import lightning
 
     from zerorng.integrations.lightning import Strategy
@@ -160,7 +186,7 @@ def with_lightning(folder, microbatches=6, options=None, resume=None, norm=False
         folder, "{step}" if at_step else "{epoch}", save_top_k=-1, auto_insert_metric_name=False, **when
     )
     given = {"accelerator": "cpu", "devices": ranks(), "max_epochs": 3, "logger": False, "callbacks": [saving]}
-    given |= {"enable_progress_bar": False, "enable_model_summary": False, "val_check_interval": 1}
+    given |= {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 1}
     given |= {"accumulate_grad_batches": microbatches // ranks(), "gradient_clip_val": 0.5}
     trainer, module = (
         lightning.Trainer(strategy=Strategy(zerorng_options=options), **given | (settings or {})),

@@ -1,6 +1,7 @@
 """The trainers end on the same bits on 1, 2 and 3 ranks, and across a resume at another size, or say why they don't.
 
-`make sweep-trainer` has more cases. Importing the frameworks takes seconds, so three processes form each job in turn.
+With ZERORNG_OPTIMS set, as in `make sweep-trainer`, there are more cases. Importing the frameworks takes seconds, so
+three processes form each job in turn.
 """
 
 import datetime
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tests.integrations import support, test_optims
-from tests.integrations.scripts import with_accelerate, with_lightning, with_transformers
+from tests.integrations.scripts import with_accelerate, with_lightning, with_transformers, with_trl
 from tests.ranks import run_unjoined
 from zerorng import rng
 
@@ -21,6 +22,7 @@ pytest.importorskip("transformers")
 pytest.importorskip("lightning")
 
 SIZES = (2, 1, 3)  # Each also resumes the run of the one before.
+LIMIT_S = 280
 IN_PAIRS = {"microbatches": 12, "options": {"per_exchange": 2}}
 OVERLAPPED = {"microbatches": 12, "options": {"per_exchange": 2, "overlap_gather": True}}
 SAME = {
@@ -30,20 +32,29 @@ SAME = {
         OVERLAPPED | {"per_token": False, "train_sampling_strategy": "group_by_length"},
     ),
     "Accelerate": (with_accelerate, {}),
-    "Accelerate, twice the batch": (with_accelerate, {"microbatches": 12, "dtype": torch.bfloat16}),
     "Accelerate, in runs": (with_accelerate, OVERLAPPED | {"dtype": torch.bfloat16, "order": "sequential"}),
-    "Accelerate, a short last step": (with_accelerate, {"microbatches": 18, "extra_samples": 12, "schedule": "steps"}),
+    "Accelerate, a short last step": (with_accelerate, {"microbatches": 12, "extra_samples": 12, "schedule": "steps"}),
     "Accelerate, a scaler and a sampler of its own": (with_accelerate, {"scaler": True, "order": "global"}),
-    "Accelerate, a seed for each rank": (with_accelerate, {"device_specific": True}),
-    "Lightning": (with_lightning, {}),
-    "Lightning, saved in mid-epoch": (with_lightning, {"at_step": 3}),
-    "Lightning, in runs, with a short last step": (
-        with_lightning,
-        OVERLAPPED | {"microbatches": 24, "extra_samples": 24},
-    ),
+    "Lightning, validated in mid-step": (with_lightning, {"settings": {"val_check_interval": 5}}),
+    "Lightning, in runs, saved in mid-epoch": (with_lightning, OVERLAPPED | {"at_step": 3}),
+}
+# On two ranks: a script, and a part of the one notice that it must get.
+TOLD = {
+    "a ragged end in Transformers": (with_transformers, {"extra_samples": 2}, "multiple of the global batch"),
+    "a ragged end in Accelerate": (with_accelerate, {"extra_samples": 1}, "multiple of the global batch"),
+    "a ragged end in Lightning": (with_lightning, {"extra_samples": 2, "drop_last": True}, "multiple of the global"),
+    "a stream's ragged end": (with_accelerate, {"extra_samples": 2, "order": "stream"}, "multiple of the global"),
+    "each rank's tokens": (with_transformers, {"average_tokens_across_devices": False}, "average_tokens_across"),
+    "uneven runs": (with_accelerate, {"options": {"per_exchange": 2}}, "not a multiple of per_exchange=2"),
+    "a loader's other runs": (with_accelerate, IN_PAIRS | {"order": "zerorng's"}, "the trainer's per_exchange"),
+    "a scheduler": (with_accelerate, {"schedule": "unscaled"}, "accelerator.num_processes"),
+    "augmentation": (with_accelerate, {"augments": True}, "outside its micro-batches"),
+    "BatchNorm": (with_lightning, {"norm": True}, "running statistics of 'net.norm'"),
+    "no sampler of Lightning's": (with_lightning, {"settings": {"use_distributed_sampler": False}}, "own sampler"),
 }
 if test_optims.NAMES:
-    SIZES = (3, 2, 1, 3)
+    SIZES, LIMIT_S = (3, 2, 1, 3), 900
+    WORKERS = {"num_workers": 1}
     SAME |= {
         "Transformers, bf16 and recomputation": (with_transformers, {"bf16": True, "recompute": True}),
         "Transformers, a short last step": (with_transformers, {"microbatches": 18, "extra_samples": 12}),
@@ -52,34 +63,26 @@ if test_optims.NAMES:
             {"microbatches": 30, "extra_samples": 36, "per_token": False},
         ),
         "Transformers, workers": (with_transformers, IN_PAIRS | {"dataloader_num_workers": 1}),
-        "Accelerate, workers": (with_accelerate, IN_PAIRS | {"num_workers": 2}),
+        "TRL": (with_trl, {}),
+        "Accelerate, bf16 weights": (with_accelerate, {"microbatches": 12, "dtype": torch.bfloat16}),
+        "Accelerate, a seed for each rank": (with_accelerate, {"device_specific": True}),
+        "Accelerate, workers": (with_accelerate, IN_PAIRS | WORKERS),
         "Accelerate, runs of five": (with_accelerate, {"microbatches": 30, "options": {"per_exchange": 5}}),
         "Accelerate, a dropped last batch": (with_accelerate, {"extra_samples": 1, "drop_last": True}),
         "Accelerate, the process group": (with_accelerate, {"options": {"transport": "process_group"}}),
-        "Lightning, workers, saved in mid-epoch": (with_lightning, {"at_step": 3, "num_workers": 1}),
-        "Lightning, saved at an epoch's last step": (with_lightning, {"at_step": 2}),
-        "Lightning, workers, saved at an epoch's last step": (with_lightning, {"at_step": 2, "num_workers": 1}),
-        "Lightning, workers, saved after validation": (
-            with_lightning,
-            {"at_epoch_end": False, "num_workers": 1, "settings": {"val_check_interval": 1.0}},
-        ),
+        "Accelerate, a stream": (with_accelerate, IN_PAIRS | {"order": "stream"}),
+        "Accelerate, zerorng's loader": (with_accelerate, IN_PAIRS | {"order": "zerorng's", "per_exchange": 2}),
+        "Accelerate, compiled": (with_accelerate, {"compiles": True}),
         "Lightning, bf16": (with_lightning, {"settings": {"precision": "bf16-true"}}),
-        "Lightning, a sampler of its own": (with_lightning, {"order": "global", "num_workers": 1}),
+        "Lightning, a short last step in runs": (with_lightning, IN_PAIRS | {"microbatches": 24, "extra_samples": 24}),
+        "Lightning, a sampler of its own": (with_lightning, WORKERS | {"order": "global"}),
         "Lightning, a dropped last batch": (with_lightning, IN_PAIRS | {"extra_samples": 1, "drop_last": True}),
+        "Lightning, workers, saved in mid-epoch": (with_lightning, WORKERS | {"at_step": 3}),
+        "Lightning, saved at an epoch's last step": (with_lightning, {"at_step": 2}),
+        "Lightning, workers, saved at an epoch's last step": (with_lightning, WORKERS | {"at_step": 2}),
+        "Lightning, workers, saved after validation": (with_lightning, WORKERS | {"at_epoch_end": False}),
     }
-# On two ranks: a script, and a part of the one notice that it must get.
-TOLD = {
-    "a ragged end in Transformers": (with_transformers, {"extra_samples": 2}, "multiple of the global batch"),
-    "a ragged end in Accelerate": (with_accelerate, {"extra_samples": 1}, "multiple of the global batch"),
-    "a ragged end in Lightning": (with_lightning, {"extra_samples": 2, "drop_last": True}, "multiple of the global"),
-    "each rank's tokens": (with_transformers, {"average_tokens_across_devices": False}, "average_tokens_across"),
-    "uneven runs": (with_accelerate, {"options": {"per_exchange": 2}}, "not a multiple of per_exchange=2"),
-    "a scheduler": (with_accelerate, {"schedule": "unscaled"}, "accelerator.num_processes"),
-    "augmentation": (with_accelerate, {"augments": True}, "outside its micro-batches"),
-    "augmentation in workers": (with_lightning, {"augments": True, "num_workers": 1}, "outside its micro-batches"),
-    "BatchNorm": (with_lightning, {"norm": True}, "running statistics of 'net.norm'"),
-    "no sampler of Lightning's": (with_lightning, {"settings": {"use_distributed_sampler": False}}, "own sampler"),
-}
+    TOLD["augmentation in workers"] = (with_lightning, WORKERS | {"augments": True}, "outside its micro-batches")
 
 
 def play_one_size(folder, turn):
@@ -130,7 +133,7 @@ def play_all_sizes(rank, folder):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """Rank 0's, for each of the sizes."""
-    return run_unjoined(3, play_all_sizes, tmp_path_factory.mktemp("sizes"), limit_s=280)[0]
+    return run_unjoined(3, play_all_sizes, tmp_path_factory.mktemp("sizes"), limit_s=LIMIT_S)[0]
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -147,11 +150,13 @@ def test_a_resume_at_another_size_ends_on_those_bits_and_hears_nothing(results, 
         assert resumed["notices"] == resumed["runtime"] == []
 
 
-def test_a_run_is_sent_once(results):
-    """Their last steps have six micro-batches on a rank, against three."""
-    found = results[SIZES.index(2)]
-    assert found["Lightning, in runs, with a short last step"]["sent"] == found["Lightning"]["sent"] > 0
-    assert found["Transformers, a mean of means, grouped by length, in runs"]["sent"] == found["Transformers"]["sent"]
+@pytest.mark.parametrize("trainer", ["Transformers", "Lightning"])
+def test_a_run_is_sent_once(results, trainer):
+    """Six micro-batches on a rank, in pairs, against three."""
+    single, in_pairs, *_ = (
+        found for name, found in results[SIZES.index(2)].items() if name.startswith(trainer) and name in SAME
+    )
+    assert in_pairs["sent"] == single["sent"] > 0
 
 
 @pytest.mark.parametrize("name", TOLD)

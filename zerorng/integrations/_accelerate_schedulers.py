@@ -3,6 +3,7 @@
 # mypy: disable-error-code="import-untyped"
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -83,7 +84,8 @@ def _lengths(scheduler: Any) -> Iterator[int]:
             values += [value for name, value in schedule.keywords.items() if name.endswith("steps")]
         elif code := getattr(schedule, "__code__", None):
             named = [schedule.__globals__.get(name) for name in code.co_names]
-            named += [cell.cell_contents for cell in schedule.__closure__ or ()]
+            with contextlib.suppress(ValueError):  # A variable that the script has yet to assign.
+                named += [cell.cell_contents for cell in schedule.__closure__ or ()]
             values += [getattr(each, "num_processes", each) for each in named if not isinstance(each, list | dict)]
     for value in values:
         found = value if isinstance(value, list | dict) else [value]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+import torch
+
 from zerorng import _layout
-from zerorng._messages import warn
+from zerorng._messages import inform, warn
 
 _NOTICE = (
     "This run would end on other bits on another number of ranks: {} If that is fine, pass "
@@ -81,3 +84,11 @@ class Conditions:
         if self._is_wanted and cause not in self._told and (ranks > 1 or even_alone):
             self._told.add(cause)
             warn(_NOTICE.format(cause.format(ranks=ranks, **values)))
+
+
+def log_arithmetic(device: torch.device) -> None:
+    """These are torch's defaults, and change only roundings, so they are no cause for a warning."""
+    if device.type != "cpu" and not torch.are_deterministic_algorithms_enabled():
+        inform("For the same bits in every run, on any number of ranks, call zerorng.rng.set_deterministic() first.")
+    elif device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
+        inform("For the same bits on any number of ranks, give every launch the same OMP_NUM_THREADS.")

@@ -154,6 +154,9 @@ class Windows:
             self.conditions.tell(_conditions.BY_HAND)
 
     def _check_models(self, models: Iterable[torch.nn.Module]) -> None:
+        models = list(models)
+        if (param := next((param for model in models for param in model.parameters()), None)) is not None:
+            _conditions.log_arithmetic(param.device)
         for name, module in (pair for model in models for pair in model.named_modules()):
             if module.training and getattr(module, "track_running_stats", False):
                 self.conditions.tell(_conditions.STATISTICS, name=name)

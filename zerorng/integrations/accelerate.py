@@ -122,8 +122,11 @@ class Accelerator(accelerate.Accelerator):
         """As in Accelerate. The block is one micro-batch, whose draws don't depend on the rank that runs it."""
         size = self.gradient_accumulation_steps
         position = self.step % size
-        _accelerate_windows.note_microbatch(self.gradient_state.active_dataloader, position, size, self._windows)
-        with super().accumulate(*models), self._microbatch(position, size, is_last=self.sync_gradients):
+        with super().accumulate(*models), contextlib.ExitStack() as microbatch:
+            if not self._windows.is_in_microbatch:  # Else it is inside another such block, or the Trainer's step.
+                loader = self.gradient_state.active_dataloader
+                _accelerate_windows.note_microbatch(loader, position, size, self._windows)
+                microbatch.enter_context(self._microbatch(position, size, is_last=self.sync_gradients))
             yield
 
     @contextlib.contextmanager
@@ -207,7 +210,7 @@ class Accelerator(accelerate.Accelerator):
 
     def free_memory(self, *objects: Any) -> Any:
         """As in Accelerate. The next optimizer starts from the script's latest seed."""
-        self._windows.stop([])
+        self._windows.stop(self._training_optimizers())
         self._trained.release("The accelerator has let go of this model.")
         self._is_seeded = False
         return super().free_memory(*objects)
