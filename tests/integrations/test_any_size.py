@@ -35,7 +35,7 @@ SAME = {
     "Accelerate, in runs": (with_accelerate, OVERLAPPED | {"dtype": torch.bfloat16, "order": "sequential"}),
     "Accelerate, a short last step": (with_accelerate, {"microbatches": 12, "extra_samples": 12, "schedule": "steps"}),
     "Accelerate, a scaler and a sampler of its own": (with_accelerate, {"scaler": True, "order": "global"}),
-    "Lightning, validated in mid-step": (with_lightning, {"settings": {"val_check_interval": 5}}),
+    "Lightning, validated in mid-step": (with_lightning, {"settings": {"val_check_interval": 3}}),
     "Lightning, in runs, saved in mid-epoch": (with_lightning, OVERLAPPED | {"at_step": 3}),
 }
 # On two ranks: a script, and a part of the one notice that it must get.
@@ -64,6 +64,7 @@ if test_optims.NAMES:
         ),
         "Transformers, workers": (with_transformers, IN_PAIRS | {"dataloader_num_workers": 1}),
         "TRL": (with_trl, {}),
+        "Transformers, state in 8 bits": (with_transformers, {"options": {"state_bits": 8}}),
         "Accelerate, bf16 weights": (with_accelerate, {"microbatches": 12, "dtype": torch.bfloat16}),
         "Accelerate, a seed for each rank": (with_accelerate, {"device_specific": True}),
         "Accelerate, workers": (with_accelerate, IN_PAIRS | WORKERS),

@@ -94,6 +94,9 @@ def train(kind, habit, per_exchange=1):
                             param.grad = param.grad.clamp(-0.05, 0.05)
                     if "read" in habit or (accelerator.sync_gradients and "overflow" not in habit):
                         record["norms"].append(norm())
+                    if "logged" in habit and per_exchange == 1:
+                        record["logged"] = accelerator.is_main_process and norm()
+                        accelerator.wait_for_everyone()
                     if "clip" in habit:
                         accelerator.clip_grad_norm_(net.parameters(), 0.3)
                     if "in place" in habit:
@@ -122,7 +125,7 @@ HABITS = {  # and a part of the notice that two ranks get
     "uncleared, another size": "",
     "a pass before": "several backward passes",
     "a pass before the first": "several backward passes",
-    "a pass after": "several backward passes",
+    "a pass after, logged by rank 0": "several backward passes",
     "a pass after, reentrant, two optimizers": "several backward passes",
     "a pass alone": "",
     "a bare pass": "divided by 3",
@@ -133,7 +136,7 @@ HABITS = {  # and a part of the notice that two ranks get
     "assigned, read": "changed between two micro-batches",
     "some assigned, read": "changed between two micro-batches",
     "assigned first": "changed between two micro-batches",
-    "no_sync": '"per_exchange"',
+    "no_sync, logged by rank 0": '"per_exchange"',
     "loose": "no sharded optimizer holds the trainable parameter 'body",
     "join": "run out of data",
 }

@@ -158,6 +158,8 @@ class _Scaling:
             self._scale_pending(engine)
             engine.hold(False)
             engine.coordinator.leave_loop()
+            if all(grads.is_syncing for grads in engine.grads):
+                engine.scan(lambda _: False)  # It sends them, as the pass would have.
 
     def _start_lap(self, engine: Engine) -> None:
         engine.coordinator.start_lap(self._lap)

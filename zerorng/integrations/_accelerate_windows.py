@@ -15,6 +15,7 @@ from accelerate.data_loader import (
     get_sampler,
 )
 from accelerate.state import GradientState
+from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 
 from zerorng import _layout
@@ -65,6 +66,11 @@ class _Shard(_InRuns, DataLoaderShard):
 
 class _Dispatcher(_InRuns, DataLoaderDispatcher):
     """A loader with which rank 0 reads for all."""
+
+    def __iter__(self) -> Iterator[Any]:
+        """Its batches are slices of one tensor. Matrix products round differently at addresses that are not aligned."""
+        for batch in super().__iter__():
+            yield recursively_apply(torch.clone, batch)
 
 
 def adopt_loader(loader: Any, per_exchange: int) -> None:

@@ -19,6 +19,7 @@ from zerorng.integrations._seeding import follow_saved_draws, start_streams, sta
 from zerorng.optim import _access
 from zerorng.optim._sharded import ShardedOptimizer
 from zerorng.rng import _generators
+from zerorng.rng import _hooks as rng_hooks
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -117,7 +118,7 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """Add every rank's random state and the size of a step, unless only the weights are saved."""
         if "optimizer_states" in checkpoint:
-            checkpoint = checkpoint | {_RANDOM_STATES: rng.gather_states(), _RUN: self._describe_run()}
+            checkpoint = checkpoint | {_RANDOM_STATES: self._gather_random_states(), _RUN: self._describe_run()}
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -154,6 +155,14 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
             _access.pause(optimizer)
             _access.leave_device(optimizer, _ENDED)
         super().teardown()
+
+    def _gather_random_states(self) -> list[Any]:
+        """zerorng's own collectives first send what `per_exchange` holds, which would change the order of the sums."""
+        if not self._windows.is_holding:
+            return rng.gather_states()
+        states: list[Any] = [None] * self.world_size
+        torch.distributed.all_gather_object(states, rng_hooks.local_state())
+        return states
 
     def _load_random_states(self) -> None:
         states, self._states_to_load = self._states_to_load, None

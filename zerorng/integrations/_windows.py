@@ -57,12 +57,17 @@ class Windows:
         self.conditions = Conditions(is_wanted=self.has_same_bits)
         self._latest: _Microbatch | None = None
         self._held = 0  # passes in a row
-        self._may_hold = self._has_microbatches = False
+        self._may_hold = self._has_microbatches = self._has_own_no_sync = False
         self._has_drawn, self._windows_with_draws = False, 0
 
     @property
     def is_in_microbatch(self) -> bool:
         return self._latest is not None and self._latest.is_open
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether the last pass was not the last of its run."""
+        return self._latest is not None and self._held > 0
 
     @property
     def may_hold(self) -> bool:
@@ -138,6 +143,8 @@ class Windows:
             is_held = not batch.is_last and (batch.position + 1) % self.per_exchange > 0
             wanted = _factor(batch.size, is_float16=is_float16 or passes.has_float16)
             self._check_pass(passes, batch, is_rounded=wanted != 1 and not may_scale)
+            self._has_own_no_sync |= passes.is_in_no_sync  # One rank may then read what it has not sent, as it is.
+            may_scale &= not self._has_own_no_sync
         self._held = self._held + 1 if is_held else 0
         wanted, is_new_lap = wanted if may_scale else 1.0, batch is not None and batch.stamp is None
         with passes.backward(loss, wanted, is_held=is_held, is_new_lap=is_new_lap) as factor:
@@ -180,7 +187,7 @@ class Windows:
         if name := passes.loose_name():
             self.conditions.tell(_conditions.LOOSE, name=name)
         if passes.is_in_no_sync:
-            self.conditions.tell(_conditions.NO_SYNC)
+            self.conditions.tell(_conditions.NO_SYNC, even_alone=True)
         if is_rounded:
             self.conditions.tell(_conditions.OWN_BACKWARD, even_alone=True, size=batch.size)
 
