@@ -103,6 +103,7 @@ def play_one_size(folder, turn):
         for name, (script, way, _) in TOLD.items():
             play(name, script, **way)
         play("meant", with_accelerate, extra_samples=1, schedule="unscaled", options={"same_bits": False})
+    play("statistics", with_lightning, norm=True)
     if turn == 1:
         play("another batch", with_transformers, microbatches=4, resume=folder / "0-Transformers")
     return found
@@ -164,6 +165,13 @@ def test_a_run_is_sent_once(results, trainer):
 def test_a_broken_condition_is_told_once_with_its_cure(results, name):
     (notice,) = results[SIZES.index(2)][name]["notices"]
     assert TOLD[name][2] in notice and '"same_bits": False' in notice
+
+
+def test_with_batch_norm_only_the_running_statistics_differ(results):
+    first, *others = (found["statistics"]["weights"] for found in results)
+    for weights in others:
+        differing = {name for name in first if not torch.equal(first[name], weights[name])}
+        assert differing <= {f"net.norm.{name}" for name in ("running_mean", "running_var", "num_batches_tracked")}
 
 
 def test_a_script_that_says_so_hears_nothing(results):

@@ -177,30 +177,30 @@ def test_a_habit_is_told_of_only_if_it_breaks_the_equal_bits(results, habit):
 @scenarios.on_two_ranks
 def by_hand(folder):
     @support.with_warnings
-    def run(per_exchange, uses_loop=False):
+    def run(per_exchange, uses_loop=False, unsynced=10):
         accelerator = fresh(zerorng_options={"per_exchange": per_exchange})
         torch.manual_seed(0)
         net = Net(recomputes=False)
         model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
         indices = zerorng.microbatches(12) if uses_loop else range(dist.get_rank(), 12, 2)
         for index in indices:
-            with accelerator.no_sync(model) if index < 10 else contextlib.nullcontext():
+            with accelerator.no_sync(model) if index < unsynced else contextlib.nullcontext():
                 accelerator.backward(model(torch.full((5,), index / 9)).square().sum() / (1 if uses_loop else 6))
         optimizer.step()
         return {"weights": support.weights_of(net), "sent": optimizer.optimizer.last_step.gradient_bytes_sent}
 
-    return [run(1), run(2), run(4), run(6), run(2, uses_loop=True)]
+    return [run(1), run(2), run(4), run(6), run(2, uses_loop=True), run(2, unsynced=0)]
 
 
 def test_per_exchange_holds_the_passes_that_a_script_keeps_from_syncing(results):
     runs = results["by_hand"][0]
-    assert [each["sent"] / runs[3]["sent"] for each in runs] == [6, 3, 2, 1, 6]
-    torch.testing.assert_close([each["weights"] for each in runs], [runs[0]["weights"]] * 5)
+    assert [each["sent"] / runs[3]["sent"] for each in runs] == [6, 3, 2, 1, 6, 6]
+    torch.testing.assert_close([each["weights"] for each in runs], [runs[0]["weights"]] * 6)
 
 
 def test_accumulating_by_hand_is_told_unless_zerorng_deals_the_micro_batches(results):
-    (notice,), none = (results["by_hand"][0][number]["notices"] for number in (0, 4))
-    assert "accelerator.accumulate(model)" in notice and none == []
+    (notice,), none, (without_no_sync,) = (results["by_hand"][0][number]["notices"] for number in (0, 4, 5))
+    assert "accelerator.accumulate(model)" in notice and notice == without_no_sync and none == []
 
 
 @scenarios.on_one_process

@@ -57,6 +57,7 @@ class Windows:
         self.conditions = Conditions(is_wanted=self.has_same_bits)
         self._latest: _Microbatch | None = None
         self._held = 0  # passes in a row
+        self._bare_pass_at: tuple[int, int] | None = None  # The seed and the clock at the last outside a micro-batch.
         self._may_hold = self._has_microbatches = self._has_own_no_sync = False
         self._has_drawn, self._windows_with_draws = False, 0
 
@@ -155,9 +156,11 @@ class Windows:
         if factor != wanted and passes.loose_name() is None:
             self.conditions.tell(_conditions.UNCLEARED, even_alone=True)
 
-    def tell_of_accumulation_by_hand(self) -> None:
-        """For a pass outside any micro-batch, in a script that has none."""
-        if not self._has_microbatches and not is_in_loop():
+    def check_bare_pass(self, *, accumulates: bool, has_steps: bool) -> None:
+        """Tell if a script without micro-batches accumulates. If it `has_steps`, each has moved the clock."""
+        last, self._bare_pass_at = self._bare_pass_at, rng_hooks.seed_and_clock()
+        is_another = has_steps and last is not None and last == self._bare_pass_at
+        if (accumulates or self._may_hold or is_another) and not self._has_microbatches and not is_in_loop():
             self.conditions.tell(_conditions.BY_HAND)
 
     def _check_models(self, models: Iterable[torch.nn.Module]) -> None:

@@ -140,8 +140,9 @@ class Accelerator(accelerate.Accelerator):
         optimizers, windows = self._training_optimizers(), self._windows
         for optimizer in optimizers:
             _access.resume(optimizer)
-        if not windows.is_in_microbatch and (windows.may_hold or self.gradient_accumulation_steps > 1):
-            windows.tell_of_accumulation_by_hand()
+        if not windows.is_in_microbatch:
+            has_steps = bool(self._sharded_optimizers()) and not self.optimizer_step_was_skipped
+            windows.check_bare_pass(accumulates=self.gradient_accumulation_steps > 1, has_steps=has_steps)
         may_scale = loss.numel() == 1 and kwargs.get("gradient") is None
         with windows.backward(loss, optimizers, may_scale=may_scale, is_float16=self.scaler is not None) as factor:
             # Multiplying the loss would come after Accelerate's division, on the way back, and so too late.
