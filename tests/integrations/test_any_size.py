@@ -84,6 +84,7 @@ if test_optims.NAMES:
         "Lightning, workers, saved after validation": (with_lightning, WORKERS | {"at_epoch_end": False}),
     }
     TOLD["augmentation in workers"] = (with_lightning, WORKERS | {"augments": True}, "outside its micro-batches")
+pytestmark = pytest.mark.timeout(LIMIT_S + 20)
 
 
 def play_one_size(folder, turn):
