@@ -8,6 +8,7 @@ import datetime
 import gc
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 
 from tests.integrations import support, test_optims
 from tests.integrations.scripts import with_accelerate, with_lightning, with_transformers, with_trl
+from tests.programs.player import host_as_its_own_device
 from tests.ranks import run_unjoined
 from zerorng import rng
 
@@ -25,6 +27,7 @@ SIZES = (2, 1, 3)  # Each also resumes the run of the one before.
 LIMIT_S = 280
 IN_PAIRS = {"microbatches": 12, "options": {"per_exchange": 2}}
 OVERLAPPED = {"microbatches": 12, "options": {"per_exchange": 2, "overlap_gather": True}}
+OFFLOADED = {"options": {"offload": True, "state_bits": 8, "transport": "process_group"}}
 SAME = {
     "Transformers": (with_transformers, {}),
     "Transformers, a mean of means, grouped by length, in runs": (
@@ -32,6 +35,7 @@ SAME = {
         OVERLAPPED | {"per_token": False, "train_sampling_strategy": "group_by_length"},
     ),
     "Accelerate": (with_accelerate, {}),
+    "Lightning, offloaded": (with_lightning, OFFLOADED),
     "Accelerate, in runs": (with_accelerate, OVERLAPPED | {"dtype": torch.bfloat16, "order": "sequential"}),
     "Accelerate, a short last step": (with_accelerate, {"microbatches": 12, "extra_samples": 12, "schedule": "steps"}),
     "Accelerate, a scaler and a sampler of its own": (with_accelerate, {"scaler": True, "order": "global"}),
@@ -64,7 +68,8 @@ if test_optims.NAMES:
         ),
         "Transformers, workers": (with_transformers, IN_PAIRS | {"dataloader_num_workers": 1}),
         "TRL": (with_trl, {}),
-        "Transformers, state in 8 bits": (with_transformers, {"options": {"state_bits": 8}}),
+        "Transformers, offloaded": (with_transformers, OFFLOADED),
+        "Accelerate, offloaded": (with_accelerate, OFFLOADED),
         "Accelerate, bf16 weights": (with_accelerate, {"microbatches": 12, "dtype": torch.bfloat16}),
         "Accelerate, a seed for each rank": (with_accelerate, {"device_specific": True}),
         "Accelerate, workers": (with_accelerate, IN_PAIRS | WORKERS),
@@ -87,12 +92,14 @@ if test_optims.NAMES:
 pytestmark = pytest.mark.timeout(LIMIT_S + 20)
 
 
+@mock.patch("zerorng._grads.params.LEAST_COMPACT_NUMEL", 100)
 def play_one_size(folder, turn):
     found, size = {}, SIZES[turn]
 
     def play(key, script, **way):
         rng.reset()
-        found[key] = script(folder / f"{turn}-{key}", **way)
+        with host_as_its_own_device():
+            found[key] = script(folder / f"{turn}-{key}", **way)
         if size > 1:
             dist.barrier()
 

@@ -29,13 +29,36 @@ def results(tmp_path_factory):
     return scenarios.run(tmp_path_factory.mktemp("windows"))
 
 
+class AddAuxiliaryLoss(torch.autograd.Function):
+    """As in mixtures of experts: its backward gives another loss the gradient 1, whatever the pass began with."""
+
+    @staticmethod
+    def forward(ctx, hidden, loss):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones(())
+
+
+def clamped(gradient):
+    return gradient.clamp(-0.01, 0.01)
+
+
 class Net(torch.nn.Module):
-    def __init__(self, recomputes):
+    def __init__(self, recomputes, habit=""):
         super().__init__()
         self.body, self.head, self.recomputes = torch.nn.Linear(5, 37), torch.nn.Linear(37, 3), recomputes
+        self.habit = habit
+        if "weight's hook" in habit:
+            self.body.weight.register_hook(clamped)
 
     def forward(self, inputs):
         hidden = self.body(inputs).tanh()
+        if "auxiliary" in self.habit and (not dist.is_initialized() or dist.get_rank() == 0):
+            hidden = AddAuxiliaryLoss.apply(hidden, hidden.square().mean())
+        if "activation's hook" in self.habit:
+            hidden.register_hook(clamped)
         return checkpoint(self.head, hidden, use_reentrant=True) if self.recomputes else self.head(hidden)
 
 
@@ -43,12 +66,16 @@ class Net(torch.nn.Module):
 def train(kind, habit, per_exchange=1):
     """Two epochs of eight batches a rank, so each ends in a short step. DDP averages after every pass."""
     plugin = GradientAccumulationPlugin(num_steps=3, sync_each_batch=True)
-    options = {"zerorng_options": {"per_exchange": per_exchange}} if kind is Accelerator else {}
+    options = (
+        {"zerorng_options": {"per_exchange": per_exchange, "linear_backward": "vouched" in habit}}
+        if kind is Accelerator
+        else {}
+    )
     accelerator = fresh(kind, gradient_accumulation_plugin=plugin, **options)
     if "overflow" in habit:
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**10)
     torch.manual_seed(0)
-    net, outsider = Net("reentrant" in habit), torch.ones(3, requires_grad=True)
+    net, outsider = Net("reentrant" in habit, habit), torch.ones(3, requires_grad=True)
     parts = [[net.body], [net.head]] if "two optimizers" in habit else [[net.head]] if "loose" in habit else [[net]]
     optimizers = [torch.optim.SGD(torch.nn.ModuleList(each).parameters(), lr=0.1) for each in parts]
     loader = DataLoader(support.regression_data(16 * accelerator.num_processes), 2)
@@ -115,7 +142,12 @@ HABITS = {  # and a part of the notice that two ranks get
     "nothing special": "",
     "read": "",
     "zeros": "",
-    "reentrant": "",
+    "reentrant": "the autograd function CheckpointFunction",
+    "reentrant, vouched for": "",
+    "an auxiliary loss on rank 0": "the autograd function AddAuxiliaryLoss",
+    "an auxiliary loss, overflow": "the autograd function AddAuxiliaryLoss",
+    "a weight's hook": "a hook on a parameter",
+    "an activation's hook": "a hook on an activation",
     "two optimizers": "",
     "overflow": "",
     "another size": "",
@@ -239,3 +271,20 @@ def test_runs_have_the_same_batches_on_any_number_of_ranks(count, per_exchange):
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Accelerator(zerorng_options=options)
+
+
+@scenarios.on_two_ranks
+def idle_at_first(folder):
+    accelerator = fresh(gradient_accumulation_steps=3)
+    weight = torch.nn.ParameterList([torch.zeros(300)])
+    _, optimizer = accelerator.prepare(weight, torch.optim.SGD(weight.parameters(), lr=1.0))
+    for number in range(6):
+        with accelerator.accumulate(weight):
+            if number >= 3 or accelerator.is_main_process:
+                accelerator.backward(weight[0].sum())
+            optimizer.step(), optimizer.zero_grad()
+    return weight[0].unique().tolist()
+
+
+def test_a_rank_may_make_no_pass_in_the_first_step(results):
+    assert results["idle_at_first"] == [pytest.approx([-1.5])] * 2

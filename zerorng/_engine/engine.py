@@ -76,6 +76,7 @@ class Engine:
         self._read_ran_ahead = False  # The last read waited for backward passes that only other ranks had made.
         self._was_read_by_all = False  # Every rank asked for the last read.
         self._watch = OrderWatch()
+        self._factor = 1.0  # by which gradients are multiplied as they arrive
         self.may_have_joined = False  # Inside zerorng.join().
         self.is_scanning = False
         self._lock = threading.RLock()  # Autograd has a thread for each device.
@@ -140,7 +141,7 @@ class Engine:
     def take_at_once(self, grads: ShardedGrads, index: int, gradient: torch.Tensor) -> bool:
         """A shortcut for the usual gradient, which the open reduction is waiting for. Small tensors make it matter."""
         with self._lock:
-            if self._reduction is None or backward_id() not in self._backward_ids:
+            if self._reduction is None or backward_id() not in self._backward_ids or self._factor != 1:
                 return False
             return self._reduction.take_at_once(grads, index, gradient)
 
@@ -149,6 +150,9 @@ class Engine:
         with self._lock:
             self._enter_backward(grads, is_reached=True)
             if grads.is_attached:
+                if self._factor != 1:
+                    wide = torch.promote_types(gradient.dtype, torch.float32)
+                    gradient, is_given_up = gradient.detach().to(wide) * self._factor, True
                 grads.add_pending(index, gradient, is_given_up=is_given_up)
                 self._pending_since = self.coordinator.progress
                 if self._reduction is not None and grads.is_syncing and not self._reduction.arrive(grads, index):
@@ -257,6 +261,10 @@ class Engine:
         """Keep the gradients of the backward passes to come on this rank, as no_sync() does, or stop doing so."""
         for grads in self.grads:
             grads.hold(is_held)
+
+    def scale_arrivals(self, factor: float) -> None:
+        """Multiply the gradients that autograd hands over from now on."""
+        self._factor = factor
 
     def send_held(self) -> None:
         """Send what a run of micro-batches has left pending, unless the program's own no_sync() keeps all of it."""

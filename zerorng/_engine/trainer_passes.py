@@ -3,6 +3,8 @@
 Plain passes are added in the order of their micro-batches already. But a trainer divides each loss by its number of
 passes a step, which depends on the number of replicas, and that rounds unless it is a power of two. So such a pass is
 *scaled*: it starts from a factor that cancels the rounding, and the gradient's divisor grows by the same factor.
+That is right only if backward is linear. A pass that may not be starts from 1, as under DDP, and its gradients get the
+factor as they arrive. So each rank can decide alone, and only the rounding differs.
 
 Scaled gradients go by the id of one loop, which runs only during their passes. Between passes the program may read,
 edit and clear them as it likes. If they ever meet gradients of another divisor, the step raises, as after any loop.
@@ -14,18 +16,27 @@ import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from zerorng._compat.autograd import after_backward, backward_id
 from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.graphs import Survey, survey
 from zerorng._engine.engine import Engine
 from zerorng._engine.registry import live_engines
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._protocol import edits
 
 _scalings: weakref.WeakKeyDictionary[Engine, _Scaling] = weakref.WeakKeyDictionary()
+
+
+class Start(NamedTuple):
+    """How a trainer's backward pass begins."""
+
+    seed: float
+    factor: float  # What its gradients will carry.
+    doubt: str | None  # What has kept the seed from being that.
 
 
 class TrainerPasses:
@@ -72,31 +83,48 @@ class TrainerPasses:
         for engine in self._engines:
             _scalings.pop(engine, None)
 
-    @contextlib.contextmanager
-    def backward(self, loss: torch.Tensor, factor: float, *, is_held: bool, is_new_lap: bool) -> Iterator[float]:
-        """Enclose the backward pass of `loss`, which must start from the factor that this yields.
+    def expect(self, factor: float) -> None:
+        """On a rank that has made no pass in a micro-batch: learn the divisor of the others' gradients."""
+        if not self.loose_name() and not self.may_have_joined:
+            for engine, own in self._engines.items():
+                if _adopt_factor(engine, own, factor) and (scaling := _scaling_of(engine)) is not None:
+                    scaling.give_divisor(engine)
 
-        That is `factor`, or 1 if the gradient that is there already has another. Gradients that are `is_held` wait on
-        this rank for those of the next pass.
+    @contextlib.contextmanager
+    def backward(
+        self, loss: torch.Tensor, factor: float, *, is_held: bool, is_new_lap: bool, is_linear: bool
+    ) -> Iterator[Start]:
+        """Enclose the backward pass of `loss`, which must start from the seed that this yields.
+
+        Its gradients carry `factor`, or 1 if the gradient that is there already has another. Those that are `is_held`
+        wait on this rank for those of the next pass. With `is_linear`, the program vouches for its hooks and functions.
         """
         engines, everyone = self._engines, [grads for engine in self._engines for grads in engine.grads]
-        strays = [leaf for leaf in _leaves(loss) if not _is_held(leaf, everyone)] if factor != 1 else []
+        leaves, doubt = survey(loss) if factor != 1 else Survey([], None)
+        strays = [leaf for leaf in leaves if not _is_held(leaf, everyone)]
         is_any_loose = self.loose_name() or any(grads.loose.holds(leaf) for grads in everyone for leaf in strays)
         if is_any_loose or self.may_have_joined:  # Loose gradients and ranks that have joined would miss the divisor.
             self.stop_scaling()
             factor = 1.0
         if {_adopt_factor(engine, own, factor) for engine, own in engines.items()} != {True}:
             factor = 1.0
+        doubt = None if is_linear or factor == 1 else doubt
         with contextlib.ExitStack() as undo:
             for engine in engines if factor != 1 else ():
                 undo.callback(_scalings[engine].leave, engine)
                 _scalings[engine].enter(engine, is_new_lap=is_new_lap)
-            for leaf in strays if factor != 1 else ():  # Nothing else would divide their gradients.
+            for leaf in strays if factor != 1 and not doubt else ():  # Nothing else would divide their gradients.
                 undo.callback(leaf.register_hook(partial(_divided, factor)).remove)
+            for engine in engines if doubt else ():
+                undo.callback(engine.scale_arrivals, 1.0)
+                engine.scale_arrivals(factor)
+            loose = {id(each): each for grads in everyone for each in grads.loose.tensors.values()} if doubt else {}
+            for leaf in (each for each in loose.values() if each.requires_grad and not _is_held(each, everyone)):
+                undo.callback(leaf.register_hook(partial(_divided, 1 / factor)).remove)
             for engine in engines if is_held else ():
                 undo.callback(engine.hold, False)
                 engine.hold(True)
-            yield factor
+            yield Start(1.0 if doubt else factor, factor, doubt)
 
 
 def meet_gradient(engine: Engine) -> None:
@@ -136,6 +164,10 @@ class _Scaling:
         for grads in engine.grads:  # A reentrant checkpoint may have hidden a loose parameter.
             grads.loose.close_loop(self.loop_id, self.factor * grads.comms.data.size)
 
+    def give_divisor(self, engine: Engine) -> None:
+        for grads in engine.grads:
+            grads.shards.close_loop(self.loop_id, self.factor * grads.comms.data.size)
+
     def meet_gradient(self, engine: Engine) -> None:
         """Hold another pass's gradients, to scale them at its end. Autograd has started it from 1 already."""
         if self._is_in_trainers_pass or backward_id() in self._other_passes:
@@ -163,9 +195,9 @@ class _Scaling:
 
     def _start_lap(self, engine: Engine) -> None:
         engine.coordinator.start_lap(self._lap)
+        self.give_divisor(engine)
         for grads in engine.grads:
             shards = grads.shards
-            shards.close_loop(self.loop_id, self.factor * grads.comms.data.size)
             if self._lap > 1 and not grads.log:  # A mean that the program has assigned would count as a plain pass's.
                 shards.received(shards.present, engine.coordinator.progress)
 
@@ -207,22 +239,6 @@ def _loose_name(own: list[ShardedGrads]) -> str | None:
 
 def _is_held(tensor: torch.Tensor, holders: list[ShardedGrads]) -> bool:
     return any(grads.holds(tensor) for grads in holders)
-
-
-def _leaves(loss: torch.Tensor) -> list[torch.Tensor]:
-    """The tensors that get a `.grad` from this loss, but for those that only a reentrant checkpoint uses."""
-    if loss.grad_fn is None:
-        return [loss] if loss.requires_grad else []
-    nodes: list[Any] = [loss.grad_fn]
-    seen, leaves = {None, loss.grad_fn}, []
-    for node in nodes:
-        if not (edges := node.next_functions) and hasattr(node, "variable"):
-            leaves.append(node.variable)
-        for earlier, _ in edges:
-            if earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return [leaf for leaf in leaves if leaf.requires_grad]
 
 
 def _divided(factor: float, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -51,6 +51,11 @@ OWN_BACKWARD = (
     "the script's own backward pass starts from a loss that was divided by {size}, which rounds. Leave that pass to "
     "the framework, or accumulate over a power of two."
 )
+NOT_LINEAR = (
+    "backward runs {what}, which may add to a gradient or clamp it, so the loss's division by {size} is left to round. "
+    'If all such code is linear in its gradient, as nearly all is, put "linear_backward": True in zerorng_options.'
+)
+RECIPROCAL = "a GPU divides the loss by {size} with a rounding that can't be undone. Accumulate over another number."
 UNCLEARED = "a step began with a gradient from before it. Clear the gradient before each step's first backward pass."
 MIDWAY = (
     "the gradient was changed between two micro-batches of a step, or read while per_exchange held some of it back. "

@@ -102,8 +102,8 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         plugin, optimizers = self.precision_plugin, self._training_optimizers()
         self.pre_backward(closure_loss)
         loss = plugin.pre_backward(closure_loss, module)
-        may_scale, is_float16 = _is_lightnings(module.backward, plugin.backward), str(plugin.precision).startswith("16")
-        with self._windows.backward(loss, optimizers, may_scale=may_scale, is_float16=is_float16) as factor:
+        may_scale = _is_lightnings(module.backward, plugin.backward)
+        with self._windows.backward(loss, optimizers, may_scale=may_scale) as factor:
             plugin.backward(loss if factor == 1 else loss * factor, module, optimizer, *args, **kwargs)
         self._windows.finish_microbatch()
         loss = plugin.post_backward(loss, module)
@@ -138,7 +138,8 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
             _admit_assigned_groups(optimizer)
         # `train_dataloader()` is yet to come. A split in it must draw what it drew in the first run.
         with _generators.preserved():
-            super().load_optimizer_state_dict(checkpoint)
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)  # Lightning would also move it all to the GPU, even if offloaded.
         self._states_to_load = checkpoint.get(_RANDOM_STATES)
 
     def on_train_end(self) -> None:
@@ -189,7 +190,12 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
         size, done = trainer.accumulate_grad_batches, trainer.fit_loop.epoch_loop.batch_progress.current.ready
         optimizers, models = self._training_optimizers(), self._trained.models
         windows.start_microbatch(
-            (done - 1) % size, size, is_last=not windows.may_hold, optimizers=optimizers, models=models
+            (done - 1) % size,
+            size,
+            is_last=not windows.may_hold,
+            is_float16=str(self.precision_plugin.precision).startswith("16"),
+            optimizers=optimizers,
+            models=models,
         )
         is_last = trainer.is_last_batch or done == trainer.num_training_batches
         for loader in _lightning_data.training_loaders(trainer):

@@ -10,7 +10,7 @@ from zerorng.optim._options import Options
 from zerorng.rng import _hooks as rng_hooks
 from zerorng.rng._keys import check_count
 
-OF_THE_TRAINER = ("draws", "per_exchange", "same_bits")  # The others are the optimizer's.
+OF_THE_TRAINER = ("draws", "per_exchange", "same_bits", "linear_backward")  # The others are the optimizer's.
 _NAMES = (*(field.name for field in dataclasses.fields(Options)), *OF_THE_TRAINER)
 
 
@@ -31,6 +31,7 @@ def check_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
         )
     rng_hooks.check_draws(given.get("draws"))
     check_count("per_exchange", given.get("per_exchange", 1), 1)
-    if not isinstance(given.get("same_bits", True), bool):
-        raise ValueError(f"same_bits={given['same_bits']!r} must be True or False.")
+    for name in ("same_bits", "linear_backward"):
+        if not isinstance(given.get(name, True), bool):
+            raise ValueError(f"{name}={given[name]!r} must be True or False.")
     return dict(given)

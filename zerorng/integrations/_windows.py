@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from zerorng import _layout
 from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.graphs import mark_hooked_nodes
 from zerorng._engine.loops import is_in_loop
 from zerorng._engine.trainer_passes import TrainerPasses
 from zerorng.integrations import _conditions
@@ -41,6 +43,7 @@ class _Microbatch:
 
     position: int
     size: int  # of its window, by which the trainer divides the loss
+    factor: float
     is_last: bool
     passes_before: int
     finish_draws: Callable[[], None]
@@ -54,6 +57,7 @@ class Windows:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.per_exchange: int = int(options.get("per_exchange", 1))
         self.has_same_bits: bool = options.get("same_bits", True)
+        self._is_linear: bool = options.get("linear_backward", False)
         self.conditions = Conditions(is_wanted=self.has_same_bits)
         self._latest: _Microbatch | None = None
         self._held = 0  # passes in a row
@@ -86,7 +90,14 @@ class Windows:
 
     @outside_compiler
     def start_microbatch(
-        self, position: int, size: int, *, is_last: bool, optimizers: Iterable[Any], models: Iterable[torch.nn.Module]
+        self,
+        position: int,
+        size: int,
+        *,
+        is_last: bool,
+        is_float16: bool,
+        optimizers: Iterable[Any],
+        models: Iterable[torch.nn.Module],
     ) -> None:
         """Until its backward pass has ended, or `finish_microbatch`, all draws depend on its index in the step."""
         self.finish_microbatch()
@@ -101,13 +112,17 @@ class Windows:
             self._check_models(models)
         else:
             self._check_after(earlier, passes, starts_window=starts_window)
+        if (factor := _factor(size, is_float16=is_float16 or passes.has_float16)) != 1:
+            mark_hooked_nodes()
+        if earlier is not None and not starts_window and passes.count == earlier.passes_before:
+            passes.expect(1.0 if self._has_own_no_sync else factor)
         if is_last and (position + 1) % self.per_exchange:
             self.conditions.tell(_conditions.UNEVEN_RUNS, size=position + 1, per_exchange=self.per_exchange)
         if starts_window:
             rng_hooks.loop_started()
         (rank, ranks), (lap, place) = _layout.world(), divmod(position, self.per_exchange)
         finish_draws = rng_hooks.trainers_microbatch_started((lap * ranks + rank) * self.per_exchange + place)
-        self._latest = _Microbatch(position, size, is_last, passes.count, finish_draws)
+        self._latest = _Microbatch(position, size, factor, is_last, passes.count, finish_draws)
 
     @outside_compiler
     def finish_microbatch(self) -> None:
@@ -129,9 +144,7 @@ class Windows:
         _passes_of(optimizers).stop_scaling()
 
     @contextlib.contextmanager
-    def backward(
-        self, loss: torch.Tensor, optimizers: Iterable[Any], *, may_scale: bool = True, is_float16: bool = False
-    ) -> Iterator[float]:
+    def backward(self, loss: torch.Tensor, optimizers: Iterable[Any], *, may_scale: bool = True) -> Iterator[float]:
         """Enclose the trainer's backward pass of `loss`, which must start from the factor that this yields."""
         batch = self._latest if self.is_in_microbatch else None
         if is_in_loop() or (batch is None and self.per_exchange == 1):
@@ -142,18 +155,22 @@ class Windows:
             is_held = self._may_hold and self._held + 1 < self.per_exchange
         else:
             is_held = not batch.is_last and (batch.position + 1) % self.per_exchange > 0
-            wanted = _factor(batch.size, is_float16=is_float16 or passes.has_float16)
+            wanted = batch.factor
+            if wanted != 1 and not loss.is_cpu and np.float32(batch.size) * (1 / np.float32(batch.size)) != 1:
+                self.conditions.tell(_conditions.RECIPROCAL, even_alone=True, size=batch.size)
             self._check_pass(passes, batch, is_rounded=wanted != 1 and not may_scale)
             self._has_own_no_sync |= passes.is_in_no_sync  # One rank may then read what it has not sent, as it is.
             may_scale &= not self._has_own_no_sync
         self._held = self._held + 1 if is_held else 0
         wanted, is_new_lap = wanted if may_scale else 1.0, batch is not None and batch.stamp is None
-        with passes.backward(loss, wanted, is_held=is_held, is_new_lap=is_new_lap) as factor:
-            yield factor
+        with passes.backward(loss, wanted, is_held=is_held, is_new_lap=is_new_lap, is_linear=self._is_linear) as start:
+            if start.doubt and batch is not None:
+                self.conditions.tell(_conditions.NOT_LINEAR, even_alone=True, what=start.doubt, size=batch.size)
+            yield start.seed
         if batch is not None:
             batch.stamp = passes.stamp()
             self.finish_draws()
-        if factor != wanted and passes.loose_name() is None:
+        if start.factor != wanted and passes.loose_name() is None:
             self.conditions.tell(_conditions.UNCLEARED, even_alone=True)
 
     def check_bare_pass(self, *, accumulates: bool, has_steps: bool) -> None:

@@ -144,7 +144,7 @@ class Accelerator(accelerate.Accelerator):
             has_steps = bool(self._sharded_optimizers()) and not self.optimizer_step_was_skipped
             windows.check_bare_pass(accumulates=self.gradient_accumulation_steps > 1, has_steps=has_steps)
         may_scale = loss.numel() == 1 and kwargs.get("gradient") is None
-        with windows.backward(loss, optimizers, may_scale=may_scale, is_float16=self.scaler is not None) as factor:
+        with windows.backward(loss, optimizers, may_scale=may_scale) as factor:
             # Multiplying the loss would come after Accelerate's division, on the way back, and so too late.
             super().backward(loss, **kwargs | ({} if factor == 1 else {"gradient": torch.full_like(loss, factor)}))
 
@@ -220,7 +220,14 @@ class Accelerator(accelerate.Accelerator):
     def _microbatch(self, position: int, size: int, *, is_last: bool) -> Iterator[None]:
         """One of this rank's `size` micro-batches of a step. The Trainer has its own count."""
         windows, optimizers = self._windows, self._training_optimizers()
-        windows.start_microbatch(position, size, is_last=is_last, optimizers=optimizers, models=self._trained.models)
+        windows.start_microbatch(
+            position,
+            size,
+            is_last=is_last,
+            is_float16=self.scaler is not None,
+            optimizers=optimizers,
+            models=self._trained.models,
+        )
         try:
             if windows.is_in_microbatch:
                 _accelerate_windows.check_loader(self.gradient_state.active_dataloader, windows)
