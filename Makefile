@@ -40,7 +40,8 @@ sweep-programs: .venv/has-dev
 
 sweep-trainer: .venv/has-dev
 	$(PIP) --no-deps --upgrade --target .venv/optims apollo-torch galore-torch grokadamw lomo-optim tensorly torch-optimi torchao
-	PYTHONPATH=.venv/optims ZERORNG_OPTIMS=all $(BIN)/python -m pytest -s tests/integrations/test_optims.py tests/integrations/test_finetuning.py
+	PYTHONPATH=.venv/optims ZERORNG_OPTIMS=all $(BIN)/python -m pytest -s tests/integrations/test_optims.py tests/integrations/test_finetuning.py \
+		tests/integrations/test_any_size.py
 
 sweep-scripts: .venv/has-dev
 	ZERORNG_SCRIPTS=$(SCRIPTS) $(BIN)/python -m pytest -s tests/differential

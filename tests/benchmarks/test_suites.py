@@ -79,7 +79,7 @@ def test_zerorngs_own_suites_judge_their_targets(tmp_path, suite, results):
 def test_what_cannot_run_is_skipped_with_a_note(tmp_path, monkeypatch):
     monkeypatch.setattr(CONTENDERS["fairscale"], "package", "no_such_package")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(network, "obstacle", lambda delayed: "it is a test")
+    monkeypatch.setattr(network, "obstacle", lambda **_: "it is a test")
     assert "not installed: fairscale" in run(tmp_path, "step", "fairscale")[1]
     assert "there is no GPU" in run(tmp_path, "gpu")[1]
     assert "Skipped, because it is a test" in run(tmp_path, "hosts")[1]

@@ -98,7 +98,7 @@ def count_bytes(hosts, dtype, transport):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_wire_carries_within_5_percent_of_the_ring_minimum(hosts, dtype, transport):
     for sent, numel in run_ranks(2, count_bytes, hosts, dtype, transport):
-        minimum = numel * (4 + dtype.itemsize) / 2
+        minimum = numel * dtype.itemsize
         assert 0.999 <= sent / minimum <= 1.05  # A rank's share is even only to within a block.
 
 

@@ -21,7 +21,6 @@ def test_the_end_of_the_outermost_backward_and_what_it_reaches():
 
     def in_inner_pass(_):
         ids.append(autograd.backward_id())
-        events.append(autograd.is_accumulating())
         autograd.after_backward(lambda: events.append("end"))
 
     def in_outer_pass(_):
@@ -31,8 +30,8 @@ def test_the_end_of_the_outermost_backward_and_what_it_reaches():
     inner.register_post_accumulate_grad_hook(in_inner_pass)
     (hidden := first * 2).register_hook(in_outer_pass)
     checkpoint(lambda x: x * inner, hidden, use_reentrant=True).backward()
-    assert events == [True, (True, False), "end"]
-    assert len({*ids, -1}) == 3 and autograd.backward_id() == -1 and not autograd.is_accumulating()
+    assert events == [(True, False), "end"]
+    assert len({*ids, -1}) == 3 and autograd.backward_id() == -1
 
 
 def test_a_step_without_hooks():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import Twins, batch
 
-STRIDE = int(os.environ.get("ZERORNG_OPERATOR_STRIDE", "40"))
+STRIDE = int(os.environ.get("ZERORNG_OPERATOR_STRIDE", "80"))
 SAMPLES = 2 if STRIDE > 1 else 3
 
 

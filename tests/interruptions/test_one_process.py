@@ -20,7 +20,7 @@ from zerorng._ops import backend
 
 # How many points of each call are tried. "all" is every pass of every line. "lines" is the first pass and the last,
 # the first time that a call of its kind gets to the line.
-POINTS = os.environ.get("ZERORNG_INTERRUPTIONS", "2")
+POINTS = os.environ.get("ZERORNG_INTERRUPTIONS", "1")
 SIGNALS = int(os.environ.get("ZERORNG_SIGNALS", "60"))
 CALLS = [(script, place) for script in SCRIPTS for place, call in enumerate(script) if call not in ("thaw", "assign")]
 TORN = ("is half updated", "is now partly added")

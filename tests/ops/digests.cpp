@@ -67,7 +67,7 @@ struct Run {
             for (int k = 0; k < rule.state_count; ++k) update.state[k] = zeros(stored);
             update.base_gap = (kNumel / kBlockNumel + 1) * kBlockNumel;
             for (update.first_draw = 0; update.first_draw < 3; ++update.first_draw) rule.update(update, 0, kNumel);
-            print(stored == Dtype::uint8 ? "8-bit" : "16-bit", update.param.dtype);
+            print((std::string(rule.name) + (stored == Dtype::uint8 ? "-8" : "-16")).c_str(), update.param.dtype);
         }
     }
 

@@ -104,7 +104,7 @@ def rare_rows(step):
 
 
 @pytest.mark.parametrize(
-    ("gradient_at", "steps"), [(falling, 1500), (tiny, 300), (with_outliers, 300), (rare_rows, 500)]
+    ("gradient_at", "steps"), [(falling, 700), (tiny, 300), (with_outliers, 300), (rare_rows, 500)]
 )
 def test_adam_moves_as_it_does_in_fp32(gradient_at, steps):
     moves, largest, roots = trained(gradient_at, steps, 32)

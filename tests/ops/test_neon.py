@@ -34,5 +34,5 @@ def test_neon_gives_the_same_bits(tmp_path):
         return by_isa
 
     expected, arm = digests(tmp_path / "host")["scalar"], digests(EMULATOR, tmp_path / "arm")
-    assert len(set(expected.values())) == (3 + len(RULES)) * 4 * 2  # kernels, dtypes, kinds of value
+    assert len(set(expected.values())) == (3 + len(RULES)) * 4 * 2 + len(RULES) * 3 * 2  # The latter are compact.
     assert arm == {"scalar": expected, "neon": expected}

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from zerorng._ops import backend, kernels, reference
-from zerorng._ops.tables import BFLOAT16, FLOAT32
+from zerorng._ops import ADAM, backend, kernels, reference
+from zerorng._ops.tables import BFLOAT16, FLOAT32, INT8, UINT8
 
 CUDA = torch.device("cuda", 0)
 pytest.importorskip("triton")
@@ -54,6 +54,7 @@ def test_each_vendors_compiler_knows_the_options_and_rocms_builds_the_update(mon
     parsed = triton.compiler.make_backend(GPUTarget(*target)).parse_options(options)
     assert "enable_fp_fusion" in options and all(getattr(parsed, name) is False for name in options)
     constants = {"STEP": triton_kernels.adam_step, "PARAM": BFLOAT16, "CODE": FLOAT32, "TILE": 1024}
+    constants |= {"KEY": ADAM.row_length - 1, "MASTER": INT8, "STATE": UINT8}
     signature = {"jobs": "*i64", "count": "i32", "verdict": "*fp64", "coefficients": "*fp64", "set_length": "i32"}
     signature |= dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(triton_kernels.update, signature, constants)

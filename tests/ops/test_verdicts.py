@@ -57,7 +57,11 @@ def test_an_update_is_planned_again_only_when_a_tensor_or_a_piece_has_changed():
 
 def test_fast_paths_are_turned_off_by_name(monkeypatch):
     everything = set(fast_paths.NAMES)
-    for value, expected in [("", everything), ("all", set()), ("relay, run_ahead", {"device_norm", "launch_cache"})]:
+    for value, expected in [
+        ("", everything),
+        ("all", set()),
+        ("relay, run_ahead", everything - {"relay", "run_ahead"}),
+    ]:
         monkeypatch.setenv(fast_paths.VARIABLE, value)
         assert fast_paths.enabled() == expected
     monkeypatch.setenv(fast_paths.VARIABLE, "1")

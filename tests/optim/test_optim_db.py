@@ -134,7 +134,7 @@ def refuse_each(configurations):
         with pytest.raises(ValueError, match=r"(capturable|differentiable)=True .* Leave it out"):
             getattr(zerorng.optim, name)([torch.ones(20, 20, requires_grad=True)], **options)
     for name in ("LBFGS", "SparseAdam"):
-        with pytest.raises(ValueError, match=f"{name} can't be sharded.* Use "):
+        with pytest.raises(ValueError, match=f"{name} can't be sharded.* (Use|Give) "):
             zerorng.ShardedOptimizer([torch.ones(3, requires_grad=True)], getattr(torch.optim, name))
 
 

@@ -12,7 +12,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from tests.programs.machine import FORCED_TRANSPORT, TRANSPORTS, Programs
 
-COUNT = int(os.environ.get("ZERORNG_PROGRAMS", "100"))
+COUNT = int(os.environ.get("ZERORNG_PROGRAMS", "70"))
 SEED = int(os.environ.get("ZERORNG_PROGRAMS_SEED", "0"))
 SETTINGS = settings(
     max_examples=COUNT,

@@ -64,7 +64,7 @@ class MemoryTransport:
     def __init__(self, buffers, barrier, group_rank):
         self._buffers, self._barrier, self._group_rank = buffers, barrier, group_rank
 
-    def reduce_scatter(self, chunks, source, sums):
+    def reduce_scatter(self, chunks, source, sums, narrow):
         for chunk in chunks:
             everyone, starts = self._exchange(source, chunk, chunk.pieces, chunk.sum_dtype)
             rows = np.arange(len(self._buffers)) * chunk.numel + starts[self._group_rank]

@@ -126,7 +126,7 @@ def _notes(job: Job, settings: Settings, chunks: int, offloaded: int) -> list[st
 
 
 def _advice(job: Job, given: Settings, free_bytes: int) -> str:
-    needs = {}
+    needs: dict[Settings, int] = {}
     for settings in job.choices(given.per_exchange):
         if (needed := needs.setdefault(settings, job.peak_bytes(settings))) <= free_bytes:
             left = text.size(free_bytes - needed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,10 +58,10 @@ class Job:
     def footprint(self, settings: Settings) -> tuple[Footprint, int, int]:
         """What the device holds and sends, the chunks of a pass, and the bytes that the fullest rank has offloaded."""
         has_runs = self.exchanges(settings) < self.microbatches
-        way = {"relays": self.device == "cuda", "partition": self.partition, "state_bits": settings.state_bits}
+        way: Any = {"relays": self.device == "cuda", "partition": self.partition, "state_bits": settings.state_bits}
         found, chunks = estimate.sharded(
             self.params, self.ranks, self.state, self.chunk_bytes, sends_sums=has_runs, **way
-        )  # type: ignore[arg-type]
+        )
         offloaded = int((found.gradients + found.masters + found.state).max()) if settings.offload else 0
         if settings.offload:
             found.gradients, found.masters, found.state = np.zeros((3, self.ranks), dtype=np.int64)

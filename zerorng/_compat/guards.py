@@ -39,6 +39,8 @@ _TYPE_FIRST = ("__deepcopy__", "__reduce_ex__", "__repr__", "_use_count")  # `sw
 
 
 class _Guard(NamedTuple):
+    """What a guarded parameter lacks, and how to wait for it."""
+
     tensors: tuple[torch.Tensor, ...]  # A parameter, and then its local tensor if it is a DTensor.
     values: torch.Tensor
     wait: Callable[[], None]

@@ -26,7 +26,7 @@ CORE = {
         *("_disabled_torch_function_impl", "_storage_Use_Count", "_set_conj", "_set_neg", "_is_alias_of"),
         *("_dispatch_has_kernel", "_dispatch_has_kernel_for_dispatch_key", "TensorBase._post_accumulate_grad_hooks"),
         *("_SetExcludeDispatchKeyGuard", "DisableTorchFunctionSubclass", "_set_throw_on_mutable_data_ptr"),
-        *("_ExcludeDispatchKeyGuard", "_parse_dispatch_key", "_dispatch_keys"),
+        *("_ExcludeDispatchKeyGuard", "_parse_dispatch_key"),
     ],
     "torch.autograd": ["Variable._execution_engine.queue_callback"],
     "torch.distributed.distributed_c10d": [

@@ -93,6 +93,8 @@ class _Worker:
 
 
 class _OnThread:
+    """The end of an exchange in a `_Worker`."""
+
     def __init__(self, future: concurrent.futures.Future[None]) -> None:
         self._future = future
 

@@ -138,8 +138,8 @@ class TrainerStrategyMixin(StrategyMixin, _Base):
             _admit_assigned_groups(optimizer)
         # `train_dataloader()` is yet to come. A split in it must draw what it drew in the first run.
         with _generators.preserved():
-            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-                optimizer.load_state_dict(state)  # Lightning would also move it all to the GPU, even if offloaded.
+            for each, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                each.load_state_dict(state)  # Lightning would also move it all to the GPU, even if offloaded.
         self._states_to_load = checkpoint.get(_RANDOM_STATES)
 
     def on_train_end(self) -> None:

@@ -155,11 +155,11 @@ class _Plain:
     def uses_closure(self) -> bool:
         trial = Trial(self.make, self.sample, whole, Others.WITHOUT_GRADIENT)
         try:
-            is_usual = all(trial.step_with_closure() for _ in range(2))
+            uses = [trial.step_with_closure() for _ in range(2)]
         except Exception:  # It takes none, most likely.
             return False
         is_alike = self.draws or all(map(torch.allclose, trial.moment().weights, self.moments[2].weights))
-        return not (is_usual and is_alike)
+        return any(uses) and not (uses == [[True]] * 2 and is_alike)
 
     def _try_saving(self) -> str | None:
         try:

@@ -120,8 +120,8 @@ class Trial:
             with self.instance.lent(self.groups, self.entries, loans, self._others), watch:
                 step_without_hooks(self.instance.optimizer)
 
-    def step_with_closure(self) -> bool:
-        """Whether the class calls a closure as most do: once, before it has moved the weights, and not for the loss."""
+    def step_with_closure(self) -> list[bool]:
+        """For each use that the class makes of a closure or its loss, whether it is a call at the first weights."""
         loans = {param: Loan(param.data, torch.ones_like(param)) for param in self.params}  # from an earlier backward
         start, calls, scale = self.moment().weights, [], _SCALES[self._steps % len(_SCALES)]
         self._steps += 1
@@ -143,7 +143,7 @@ class Trial:
 
         with self.instance.lent(self.groups, self.entries, loans, self._others):
             step_without_hooks(self.instance.optimizer, closure)
-        return calls == [True]
+        return calls
 
     def _gradient(self, index: int, scale: float) -> torch.Tensor:
         return self._sample.draw(self._models[index], self._generator) * scale * (1 + index % 3 * 4)
