@@ -22,7 +22,7 @@ quick: .venv/has-dev
 	$(BIN)/python -m pytest --numprocesses 2 -m quick
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 sweep: $(addprefix sweep-,$(TRANSPORTS))
 

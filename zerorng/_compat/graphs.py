@@ -32,9 +32,14 @@ def survey(loss: torch.Tensor) -> Survey:
                 seen.add(earlier)
                 nodes.append(earlier)
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
-    if any(leaf._backward_hooks or len(leaf._post_accumulate_grad_hooks or ()) > 1 for leaf in leaves):
+    tables = [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+    if not all(_is_ours(hook) for table in tables for hook in table.values()):
         doubt = "a hook on a parameter"
     return Survey(leaves, doubt)
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("zerorng.")
 
 
 @functools.cache
