@@ -50,11 +50,13 @@ def main(arguments: list[str] | None = None) -> None:
         report_to=[],
     )
     global_batch = options.batch_size * options.accumulate * settings.world_size
-    train = train[
-        : len(train) // global_batch * global_batch or None
-    ]  # Whole steps are the same on any number of ranks.
+    whole = len(train) // global_batch * global_batch  # Whole steps are the same on any number of ranks.
+    train = train[: whole or None]
     meter = Meter()
-    ours = functools.partial(Trainer, zerorng_options={"per_exchange": options.per_exchange})
+    chosen = {name: getattr(options, name) for name in ("per_exchange", "state_bits", "overlap_gather", "offload")}
+    if options.stock and (options.state_bits != 32 or options.overlap_gather or options.offload):
+        leave("error: --state-bits, --overlap-gather and --offload are zerorng's. Leave out --stock.", 2)
+    ours = functools.partial(Trainer, zerorng_options=chosen)
     trainer = (transformers.Trainer if options.stock else ours)(
         model, settings, transformers.default_data_collator, train, validation, tokenizer, callbacks=[meter]
     )

@@ -25,7 +25,6 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--batch-size", type=positive, default=2, help="sequences in one rank's forward pass")
     add("--accumulate", type=positive, default=1, help="forward passes in a step")
     add("--per-exchange", type=positive, default=1, help="forward passes whose gradients a rank sends as one")
-    add("--per-exchange", type=positive, default=1, help="forward passes whose gradients are sent together")
     add("--state-bits", type=int, choices=[32, 16, 8], default=32, help="of each element of AdamW's moments")
     add("--overlap-gather", action="store_true", help="gather the new weights during the next forward pass")
     add("--offload", action="store_true", help="keep a GPU's gradients and state in the host's memory")
