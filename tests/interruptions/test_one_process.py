@@ -55,7 +55,7 @@ def choose(points, draws, count, seen):
 
 def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS, files=("",)):
     """Interrupt each call at `count` points. What follows may raise an error with the words of `may_say`."""
-    draws, failures, tried, told = random.Random(f"{setup} {how}"), [], 0, 0
+    draws, failures, aimed, tried, told = random.Random(f"{setup} {how}"), [], 0, 0, 0
     seen = collections.defaultdict(set)
     for script, place in calls:
         for _ in range(2):  # The first fills caches.
@@ -66,7 +66,7 @@ def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS, files
                 continue
             run, injector, sequel = ready(setup, script, place, device), Injector(how, target), draws.choice(SEQUELS)
             error = injector.run(partial(run.play, [script[place]]))
-            tried += error is not None
+            aimed, tried = aimed + 1, tried + (error is not None)
             try:
                 check_sequel(run, setup, script, place, sequel)
             except Exception as failure:
@@ -76,7 +76,7 @@ def sweep(setup, how, count=POINTS, device="cpu", may_say=(), calls=CALLS, files
                     failures.append(f"{script[: place + 1]} at {injector.points[target]}, then {sequel}: {failure!r}")
             run.optimizer.close()
     print(f"{setup}, {how}: {tried} interruptions, {told} told, {len(failures)} failures")
-    assert tried >= len(calls) and not failures, "\n".join(failures[:30])
+    assert 2 * tried >= aimed >= len(calls) and not failures, "\n".join(failures[:30])
 
 
 @pytest.mark.parametrize("how", ["error", "signal"])
