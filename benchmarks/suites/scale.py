@@ -27,14 +27,22 @@ def _parameters(settings: Settings, report: Report) -> None:
         dataclasses.replace(base, layers=base.layers * factor, vocabulary=base.vocabulary * factor)
         for factor in ((1, 10) if settings.small else (1, 3, 10))
     ]
-    results = settings.race([Entry("zerorng", workload) for workload in workloads], report, rounds=3, steps=1)
-    costs = [1e6 * result.median_ms / result.parameters for result in results]
+    entries = [Entry(name, workload) for name in ("zerorng", "alone") for workload in workloads]
+    raced = settings.race(entries, report, rounds=3, steps=1)
+    results, all_costs = raced[: len(workloads)], [1e6 * result.median_ms / result.parameters for result in raced]
+    costs, bare_costs = all_costs[: len(workloads)], all_costs[len(workloads) :]
     report.say(f"{base.describe()}, then with more layers and words; two ranks.")
     report.table(
-        ["parameters", "ms a step", "ns a parameter", "peak bytes a parameter"],
+        ["parameters", "ms a step", "ns a parameter", "forward and backward alone", "peak bytes a parameter"],
         [
-            [f"{result.parameters / 1e6:.1f}M", spread(result), f"{cost:.1f}", f"{result.peak_per_parameter:.1f}"]
-            for result, cost in zip(results, costs, strict=True)
+            [
+                f"{each.parameters / 1e6:.1f}M",
+                spread(each),
+                f"{cost:.1f}",
+                f"{bare:.1f}",
+                f"{each.peak_per_parameter:.1f}",
+            ]
+            for each, cost, bare in zip(results, costs, bare_costs, strict=True)
         ],
     )
     for what, values in (("time", costs), ("memory", [result.peak_per_parameter for result in results])):

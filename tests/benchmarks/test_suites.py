@@ -69,7 +69,7 @@ def test_contenders_train_alike(tmp_path, suite, contenders):
     assert "steps agree to" in text
 
 
-@pytest.mark.parametrize("suite, results", [("scale", 5), ("soak", 3), ("chunks", 6), ("plan", 4)])
+@pytest.mark.parametrize("suite, results", [("scale", 7), ("soak", 3), ("chunks", 6), ("plan", 4)])
 def test_zerorngs_own_suites_judge_their_targets(tmp_path, suite, results):
     record, text = run(tmp_path, suite)
     assert len(record["results"]) == results
