@@ -36,6 +36,7 @@ class Entry:
     device: str = "cpu"
     options: dict[str, Any] = field(default_factory=dict)
     lead_in: int = 0  # Untimed steps before each turn, so that its first step meets what the one before left running.
+    counts_state: bool = False  # Once a program has looked at `optimizer.state`, every step keeps it fit to be seen.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Turn:
     wire_bytes: int  # sent to the other host, with the lead-in
     wire_packets: int
     parameters: int
-    state_bytes: int | None  # zerorng's optimizer state
+    state_bytes: int | None  # zerorng's optimizer state, if the entry `counts_state`
     transport: str | None
 
 
@@ -106,9 +107,10 @@ class _Rank:
             resident, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
         state_bytes = transport = None
         if isinstance(optimizer := self._contender.optimizer, zerorng.ShardedOptimizer):
-            values = [value for state in optimizer.state.values() for value in state.values()]
-            state_bytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
             transport = optimizer.transport
+            if self._entry.counts_state:
+                values = [value for state in optimizer.state.values() for value in state.values()]
+                state_bytes = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
         return Turn(seconds, losses, peak, resident, *sent, self._parameters, state_bytes, transport)
 
     def _loss(self, step: int, model: torch.nn.Module, index: int) -> torch.Tensor:

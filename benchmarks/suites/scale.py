@@ -54,7 +54,10 @@ def _parameters(settings: Settings, report: Report) -> None:
 def _ranks(settings: Settings, report: Report) -> None:
     rows, excess = [], 0.0
     for ranks in (3,) if settings.small else (2, 4, 8):
-        entries = [Entry("zerorng", settings.workload(), ranks, options={"transport": name}) for name in TRANSPORTS]
+        entries = [
+            Entry("zerorng", settings.workload(), ranks, options={"transport": name}, counts_state=True)
+            for name in TRANSPORTS
+        ]
         shared, sockets, gloo = settings.race(entries, report, rounds=5, steps=1)
         state = max(turn.state_bytes or 0 for turn in shared.turns[-1]) / shared.parameters
         excess = max(excess, state * ranks / 8)  # AdamW has two FP32 moments.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -39,6 +40,7 @@ def take_storage(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.
 
 
@@ -116,10 +118,6 @@ def shares_memory(tensor: torch.Tensor, plain: torch.Tensor) -> bool:
     """Whether `tensor` may share the memory of a dense, plain one."""
     local = local_tensor(tensor)
     return local.layout is not torch.strided or torch._C._is_alias_of(local, plain)  # type: ignore[attr-defined]
-
-
-def post_accumulate_hook_count(tensor: torch.Tensor) -> int:
-    return len(tensor._post_accumulate_grad_hooks)
 
 
 def is_held_elsewhere(holder: list[Any], index: int) -> bool:

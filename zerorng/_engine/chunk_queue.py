@@ -31,13 +31,13 @@ class ChunkQueue:
         self.taken: dict[int, None] = {}  # in order
         # Python runs several times slower between autograd's nodes than in a loop, so gradients are looked at later.
         self._unread: dict[int, torch.Tensor] = {}
-        self._has_stream = self._comms.device.type != "cpu"
+        self.has_stream = self._comms.device.type != "cpu"
         self._loans: dict[int, Loan] = {}
         self._runs_ahead, self._largest_bytes = fast_paths.RUN_AHEAD in self._comms.fast_paths, 0
         self._sending = _ops.TensorTable(len(covers), self._comms.device)
         self._sums = grads.shards.begin_sums(covers, with_squares and not any(c.cuts_blocks for c in self.chunks))
         # A first gradient overwrites its shard, so on the CPU nothing is lost by sending it again after a signal.
-        is_delicate = self._has_stream or bool(grads.shards.present.any())
+        is_delicate = self.has_stream or bool(grads.shards.present.any())
         self._holds_signals = is_delicate and self._comms.data.size == 1
         self._comms.stream.wait_for_current()
         # If the pass is abandoned, the shards may be freed with this object, while they are still being written.
@@ -45,10 +45,14 @@ class ChunkQueue:
         if self._settle is not None:
             self._settle.atexit = False
 
-    def take(self, index: int, gradient: torch.Tensor) -> None:
+    def borrow(self, gradient: torch.Tensor) -> Loan:
+        """With a stream: wait for a gradient, in the thread that autograd has handed it to."""
+        return self._comms.stream.borrow(gradient)
+
+    def take(self, index: int, gradient: torch.Tensor, loan: Loan | None) -> None:
         """Take an awaited gradient, which was pending or comes straight from autograd."""
-        if self._has_stream:
-            self._loans[index] = self._comms.stream.borrow(gradient)
+        if loan is not None:
+            self._loans[index] = loan
             self._largest_bytes = max(self._largest_bytes, gradient.numel() * gradient.itemsize)
         self._unread[index], self.taken[index] = gradient, None
         self.awaited.discard(index)
@@ -65,7 +69,7 @@ class ChunkQueue:
             gradient.record_stream(torch.accelerator.current_stream(gradient.device))
             gradient = gradient.clone()
         try:
-            self.take(index, gradient)
+            self.take(index, gradient, self.borrow(gradient) if self.has_stream else None)
             del pending[index]
         except BaseException:
             if index in self.taken and self._unread.get(index) is gradient:
@@ -83,13 +87,13 @@ class ChunkQueue:
                 self._start(run, narrow)
             self._comms.traffic.scattered(run, narrow)
         ending = [index for chunk in chunks for index in chunk.ending]
-        if self._has_stream:
+        if self.has_stream:
             self._let_go(ending)
         self._sending.drop_all(ending)
 
     def finish(self) -> None:
         """Wait until all that was sent has been added."""
-        if self._holds_signals and self._has_stream:
+        if self._holds_signals and self.has_stream:
             undisturbed(self._drain)
         else:
             self._drain()

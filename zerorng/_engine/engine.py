@@ -18,6 +18,7 @@ from zerorng._engine.answers import answer_to, has_a_mean, powers_rider
 from zerorng._engine.assigned import checksum_of_pending, take_if_possible
 from zerorng._engine.lone_reads import LoneRead, answerers, is_left_to_the_reader
 from zerorng._engine.reduction import OrderWatch, Reduction
+from zerorng._engine.shortcut import Shortcut
 from zerorng._grads.checksums import checksum, digest
 from zerorng._grads.placeholder import Placeholder
 from zerorng._grads.sharded_grads import ShardedGrads
@@ -68,6 +69,7 @@ class Engine:
         self._registered: _Shared = {}
         self._ids_given = 0
         self._reduction: Reduction | None = None  # The one that a running backward pass is feeding.
+        self._shortcuts: set[Shortcut] = set()  # to that one
         self.reductions = self.norm_reads = self.passes = 0
         self._backward_ids: set[int] = set()
         self._may_repeat = False  # Some rank has run a pass within another, as reentrant checkpointing does.
@@ -138,12 +140,17 @@ class Engine:
         self._registered.pop(grads.optimizer_id, None)
         grads.detach(reason)
 
-    def take_at_once(self, grads: ShardedGrads, index: int, gradient: torch.Tensor) -> bool:
-        """A shortcut for the usual gradient, which the open reduction is waiting for. Small tensors make it matter."""
+    def open_shortcut(self, grads: ShardedGrads, shortcut: Shortcut, unusual: set[int]) -> None:
+        """After a gradient has come the long way: let the rest of its pass's, but for the `unusual`, go the short."""
         with self._lock:
-            if self._reduction is None or backward_id() not in self._backward_ids or self._factor != 1:
-                return False
-            return self._reduction.take_at_once(grads, index, gradient)
+            running = backward_id()
+            if self._reduction is None or self._factor != 1 or running not in self._backward_ids:
+                return
+            # A shortcut takes no lock, so no other device's thread may be here.
+            if shortcut.pass_id != running and all(each.comms.device == grads.comms.device for each in self.grads):
+                self._shortcuts.add(shortcut)
+                if intake := self._reduction.intake(grads):
+                    shortcut.open(intake, unusual, self._send_ready)
 
     def gradient_arrived(self, grads: ShardedGrads, index: int, gradient: torch.Tensor, is_given_up: bool) -> None:
         """Take any gradient from autograd. The first of a backward pass opens its reduction."""
@@ -420,8 +427,16 @@ class Engine:
             for grads in self.grads:
                 grads.loose.pass_ended()
 
+    def _send_ready(self) -> None:
+        with self._lock:
+            if self._reduction is not None:
+                self._reduction.send_ready()
+
     def _finish_reduction(self) -> None:
         if self._reduction is not None:
+            for shortcut in self._shortcuts:
+                shortcut.close()
+            self._shortcuts.clear()
             senders = [grads for grads in self.grads if grads.is_syncing]
             self._reduction.finish(senders, expects_more=self._may_repeat)
             self._reduction = None

@@ -8,10 +8,11 @@ import torch
 
 from zerorng._compat.autograd import after_node
 from zerorng._compat.compiler import never_compile
-from zerorng._compat.tensors import assign_grad, post_accumulate_hook_count
+from zerorng._compat.tensors import assign_grad, post_accumulate_hooks
 from zerorng._engine.access import GradAccess
 from zerorng._engine.engine import Engine
 from zerorng._engine.loops import before_gradient
+from zerorng._engine.shortcut import Shortcut
 from zerorng._grads.comms import Comms
 from zerorng._grads.lifecycle import Lifecycle
 from zerorng._grads.params import PARTIAL, ParamTable
@@ -29,17 +30,18 @@ class GradHooks:
         self.access = GradAccess(engine, comms, lifecycle)
         self.grads = self.access.grads
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
+        self._shortcut = Shortcut(functools.partial(_on_accumulated, weakref.ref(self)))
 
     def attach(self, new: ParamTable) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
         guard_sharing()
-        never_compile(_on_accumulated)
+        never_compile(Shortcut.on_accumulated)
         never_compile(_after_other_hooks)
         handles = []
         for param in new:
             tensor, trainable = param.tensor, param.tensor.requires_grad
             if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference():
-                hook = functools.partial(_on_accumulated, weakref.ref(self), param.index)
+                hook = functools.partial(Shortcut.on_accumulated, self._shortcut, param.index)
                 handles.append(tensor.requires_grad_().register_post_accumulate_grad_hook(hook))
                 tensor.requires_grad_(trainable)
         self._partial |= {param.index for param in new if param.placement == PARTIAL}
@@ -49,10 +51,6 @@ class GradHooks:
         """Move a gradient that autograd has just accumulated out of `tensor.grad`."""
         grads = self.grads
         gradient, installed = tensor.grad, grads.slots.installed[index]
-        is_usual = installed is None and grads.is_syncing and index not in self._partial
-        is_usual = is_usual and index not in grads.slots.overwritten and not self._looks
-        if is_usual and type(gradient) is torch.Tensor and self._engine.take_at_once(grads, index, gradient):
-            return
         stashed = self.access.take_stashed(index)
         if gradient is None or (installed is not None and grads.slots.restore(index, gradient)):
             if stashed is not None and gradient is not None:
@@ -83,12 +81,13 @@ class GradHooks:
         self.grads.params[index].require_unchanged(gradient)
         before_gradient(self._engine)
         self._engine.gradient_arrived(self.grads, index, gradient, is_given_up)
+        self._engine.open_shortcut(self.grads, self._shortcut, self._partial)
 
 
 def _on_accumulated(reference: weakref.ref[GradHooks], index: int, tensor: torch.Tensor) -> None:
     if (hooks := reference()) is None or index in hooks.grads.ceded:
         return
-    if post_accumulate_hook_count(tensor) == 1:
+    if len(post_accumulate_hooks(tensor)) == 1:
         hooks.take_gradient(index, tensor)
     else:  # The program's hooks see and change this rank's own gradient first, as under DDP.
         after_node(functools.partial(_after_other_hooks, reference, index, tensor))

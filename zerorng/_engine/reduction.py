@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from zerorng._engine.chunk_queue import ChunkQueue
+from zerorng._engine.shortcut import Arrival, Intake
 from zerorng._grads.sharded_grads import ShardedGrads
 from zerorng._messages import logger
 from zerorng._plan.chunks import Chunk
@@ -95,36 +95,47 @@ class Reduction:
     ) -> None:
         self._channel, self._grads, self._progress, self._watch = channel, grads, at, watch
         self._arrivals: list[tuple[str, int]] = []
+        self._arrived: list[Arrival] = []  # by a shortcut, and not yet in their queues
         self._queues = {key: _first_wave(grads[key], request) for key in request.optimizer_ids}
         self._chunks = list(heapq.merge(*([(q, chunk) for chunk in q.chunks] for q in self._queues.values()), key=_due))
         self._next_chunk = 0
-        self._next_queue: ChunkQueue | None = None
-        self._missing: set[int] = set()  # The gradients of `_next_queue` that the next chunk waits for.
+        self._missing = {queue: set[int]() for queue in self._queues.values()}  # What the next chunk waits for.
         self._senders: list[ShardedGrads] = []
         self.is_finishing = self._is_finished = False
         channel.endpoint.set_unfinished("a backward pass")
 
     def arrive(self, grads: ShardedGrads, index: int) -> bool:
         """Send what can be sent, now that a gradient is pending. Returns whether its optimizer was scheduled."""
+        self._take_arrived()
         self._arrivals.append((grads.optimizer_id, index))
         queue = self._queues.get(grads.optimizer_id)
         if queue is not None and index in queue.awaited:
             queue.take_pending(index)
-            self._send_ready(queue, index)
+            self._missing[queue].discard(index)
+            self.send_ready()
         return queue is not None
 
-    def take_at_once(self, grads: ShardedGrads, index: int, gradient: torch.Tensor) -> bool:
-        """As making a gradient pending and then `arrive`, if it is awaited."""
+    def intake(self, grads: ShardedGrads) -> Intake | None:
+        """What a `Shortcut` needs, if the optimizer was scheduled."""
+        self._take_arrived()
         queue = self._queues.get(grads.optimizer_id)
-        if queue is None or index not in queue.awaited or index in grads.pending:
-            return False
-        if index in queue.narrow and gradient.dtype is not grads.params[index].dtype:
-            return False
-        grads.slots.install(index)
-        self._arrivals.append((grads.optimizer_id, index))
-        queue.take(index, gradient)
-        self._send_ready(queue, index)
-        return True
+        return None if queue is None else Intake(queue, self._arrived, self._missing[queue])
+
+    def send_ready(self) -> None:
+        """Send the chunks that have all their gradients, and that no earlier one holds up."""
+        self._take_arrived()
+        if any(self._missing.values()):
+            return
+        ready = self._next_chunk
+        while ready < len(self._chunks):
+            queue, chunk = self._chunks[ready]
+            if missing := queue.awaited.intersection(chunk.indices):
+                self._missing[queue] |= missing
+                break
+            ready += 1
+        if ready > self._next_chunk:
+            with self._channel.abort_on_error(_WHAT):
+                self._send_until(ready)
 
     def finish(self, senders: list[ShardedGrads], *, expects_more: bool = False) -> None:
         """Send the rest, with what is pending in `senders`, and wait until all of it has been added.
@@ -138,6 +149,7 @@ class Reduction:
         senders = self._senders
         self._channel.endpoint.check()
         with self._channel.abort_on_error(_WHAT):
+            self._take_arrived()
             self._complete(senders)
             reports = self._compare_reports(senders, expects_more)
             used = {key: self._received(key, report.sent) for key, report in reports.items()}
@@ -158,22 +170,12 @@ class Reduction:
                 self._grads[key].show_present()
             self._is_finished = True
 
-    def _send_ready(self, queue: ChunkQueue, index: int) -> None:
-        """Send the chunks that waited for this gradient alone."""
-        if queue is self._next_queue:
-            self._missing.discard(index)
-        if self._missing:
-            return
-        ready = self._next_chunk
-        while ready < len(self._chunks):
-            self._next_queue, chunk = self._chunks[ready]
-            if missing := self._next_queue.awaited.intersection(chunk.indices):
-                self._missing = missing
-                break
-            ready += 1
-        if ready > self._next_chunk:
-            with self._channel.abort_on_error(_WHAT):
-                self._send_until(ready)
+    def _take_arrived(self) -> None:
+        arrived = self._arrived.copy()
+        for queue, index, gradient, loan in arrived:
+            self._arrivals.append((queue.grads.optimizer_id, index))
+            queue.take(index, gradient, loan)
+        del self._arrived[: len(arrived)]
 
     def _send_until(self, stop: int) -> None:
         """Chunks go in runs, because Python is slow once backward has emptied the cache."""

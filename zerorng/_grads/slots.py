@@ -49,11 +49,13 @@ class GradSlots:
         self._adopted: dict[int, _Watched] = {}
         self.overwritten: dict[int, weakref.ref[Placeholder]] = {}  # Those that show an assigned tensor for now.
         self._widened: set[int] = set()
+        self._halves: set[int] = set()  # The float16 parameters.
         self.installed: list[Placeholder | None] = []
         self._is_released = False  # The garbage collector may do that in the middle of a scan.
 
     def extend(self, new: ParamTable) -> None:
         self._params += new
+        self._halves |= {param.index for param in new if param.dtype == torch.float16}
         for param in new:
             self._tensors.append(param.tensor)
             self._made.append(None)
@@ -66,7 +68,7 @@ class GradSlots:
         placeholder, tensor = self._made[index], self._tensors[index]
         if placeholder is None:
             placeholder = self._made[index] = Placeholder(Source(self._owner, self._params[index]))
-        if tensor.dtype is torch.float16:
+        if index in self._halves:
             to_the_end(self._install_wider, index, placeholder)
         else:
             tensor.grad = self.installed[index] = placeholder  # Both or neither, whatever interrupts.

@@ -7,13 +7,13 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from zerorng._compat.tensors import without_subclass_functions
 from zerorng._grads.params import ParamTable, ShardedParam
 from zerorng._plan.masks import where
 from zerorng.comm._control.channel import Channel
 from zerorng.optim._scale import StepScale
 from zerorng.optim._state_format import MASTER, Entries, StateFormat
 from zerorng.optim._state_keys import StateKeys
-from zerorng.optim._state_slice import plain
 
 _WHAT = "the outline of a parameter's first state"
 
@@ -138,7 +138,8 @@ class Outlines:
 
 
 def _is_empty(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not plain(value).numel()
+    with without_subclass_functions():
+        return isinstance(value, torch.Tensor) and not value.numel()
 
 
 def _name(dtype: torch.dtype) -> str:

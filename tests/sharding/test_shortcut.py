@@ -1,0 +1,68 @@
+"""The usual gradient takes the short way to the reduction, and nothing that happens during the pass loses one."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import zerorng
+from tests.ranks import on_ranks
+from tests.twins import Twins, batch, loss_of, mlp
+from zerorng._engine.engine import Engine
+
+
+@on_ranks(2)
+def test_only_the_first_gradient_of_a_pass_goes_the_long_way():
+    twins = Twins()
+    with mock.patch.object(Engine, "gradient_arrived", autospec=True, side_effect=Engine.gradient_arrived) as long_way:
+        for _ in range(3):
+            twins.backward()
+            twins.step()
+    assert long_way.call_count == 3
+
+
+def with_a_hook_midway(model, hook):
+    """A loss whose backward pass calls `hook` after the last layer's gradients, and before the first's."""
+    hidden = model[:2](batch("input"))
+    hidden.register_hook(lambda _: hook())
+    return model[2:](hidden).square().mean()
+
+
+def fail(model):
+    raise MemoryError
+
+
+def add_a_hook(model):
+    def double(param):
+        param.grad.mul_(2)
+        handle.remove()
+
+    handle = model[0].weight.register_post_accumulate_grad_hook(double)
+
+
+def clear_and_run_a_pass(model):
+    model[4].bias.grad = None
+    with torch.enable_grad():
+        model[2].bias.sum().backward()
+
+
+def run_a_checkpointed_pass(model):
+    with torch.enable_grad():
+        checkpoint(model, batch("inner").requires_grad_(), use_reentrant=True).sum().backward()
+
+
+@pytest.mark.parametrize("midway", [fail, add_a_hook, clear_and_run_a_pass, run_a_checkpointed_pass])
+def test_the_gradients_are_torchs_whatever_happens_midway(midway):
+    ours = mlp()
+    plain = copy.deepcopy(ours)
+    optimizer = zerorng.optim.SGD(ours.parameters(), lr=0.0)
+    for model in (ours, plain):
+        loss_of(model, "a first pass").backward()
+        model.zero_grad()
+        with pytest.raises(MemoryError) if midway is fail else torch.enable_grad():
+            with_a_hook_midway(model, lambda model=model: midway(model)).backward()
+    for own, expected in zip(ours.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(own.grad if own.grad is None else own.grad.clone(), expected.grad)
+    optimizer.close()
