@@ -88,13 +88,14 @@ KERNELS: list[tuple[str, int, Callable[[Workload], Call]]] = [
 ]
 
 
-def median_seconds(calls: list[Call], device: torch.device, rounds: int) -> list[float]:
-    """Each call's median time. On a GPU, several are queued at once, as in a step."""
+def median_seconds(calls: list[Call], device: torch.device, rounds: int, rest_s: float = 0) -> list[float]:
+    """Each call's median time. On a GPU, several are queued at once, as in a step. A rest comes before each."""
     queued, wait = (10, torch.cuda.synchronize) if device.type == "cuda" else (1, lambda: None)
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds + 1):
         for call, times in zip(calls, samples, strict=True):
             wait()
+            time.sleep(rest_s)
             start = time.perf_counter()
             for _ in range(queued):
                 call()

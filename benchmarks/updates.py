@@ -19,6 +19,7 @@ from benchmarks.kernels import ADAMW, FP32, Call, Workload, median_seconds
 from zerorng import _ops as ops
 
 _CPU, _TENSORS = torch.device("cpu"), 4
+_REST_S = 0.05  # OpenMP's threads spin for a while after a peer's turn, on the cores that the next turn needs.
 PEERS = [  # Each with its module and class, and the bits of the state that it is compared with.
     ("bitsandbytes.optim", "AdamW8bit", 8),
     ("torchao.optim", "AdamW8bit", 8),
@@ -46,7 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
         theirs = _step_of(module, name, args.numel)
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            own_s, peer_s = median_seconds([ours, theirs], _CPU, args.rounds)
+            own_s, peer_s = median_seconds([ours, theirs], _CPU, args.rounds, _REST_S)
             times = " | ".join(f"{seconds / work.total * 1e9:.2f}" for seconds in (peer_s, own_s))
             rows.append(f"| {module}.{name} | {threads} | {times} | {peer_s / own_s:.2f} |")
     print("| peer | threads | its ns a parameter | zerorng's | ratio |\n|---|---|---|---|---|", *rows, sep="\n")

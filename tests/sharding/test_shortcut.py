@@ -1,6 +1,8 @@
 """The usual gradient takes the short way to the reduction, and nothing that happens during the pass loses one."""
 
+import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -30,11 +32,11 @@ def with_a_hook_midway(model, hook):
     return model[2:](hidden).square().mean()
 
 
-def fail(model):
+def fail(model, _):
     raise MemoryError
 
 
-def add_a_hook(model):
+def add_a_hook(model, _):
     def double(param):
         param.grad.mul_(2)
         handle.remove()
@@ -42,13 +44,14 @@ def add_a_hook(model):
     handle = model[0].weight.register_post_accumulate_grad_hook(double)
 
 
-def clear_and_run_a_pass(model):
+def clear_and_run_a_pass(model, no_sync):
+    """That ends the open reduction, and opens no other."""
     model[4].bias.grad = None
-    with torch.enable_grad():
+    with torch.enable_grad(), no_sync():
         model[2].bias.sum().backward()
 
 
-def run_a_checkpointed_pass(model):
+def run_a_checkpointed_pass(model, _):
     with torch.enable_grad():
         checkpoint(model, batch("inner").requires_grad_(), use_reentrant=True).sum().backward()
 
@@ -58,11 +61,11 @@ def test_the_gradients_are_torchs_whatever_happens_midway(midway):
     ours = mlp()
     plain = copy.deepcopy(ours)
     optimizer = zerorng.optim.SGD(ours.parameters(), lr=0.0)
-    for model in (ours, plain):
+    for model, no_sync in ((ours, optimizer.no_sync), (plain, contextlib.nullcontext)):
         loss_of(model, "a first pass").backward()
         model.zero_grad()
-        with pytest.raises(MemoryError) if midway is fail else torch.enable_grad():
-            with_a_hook_midway(model, lambda model=model: midway(model)).backward()
+        with pytest.raises(MemoryError) if midway is fail else contextlib.nullcontext():
+            with_a_hook_midway(model, functools.partial(midway, model, no_sync)).backward()
     for own, expected in zip(ours.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(own.grad if own.grad is None else own.grad.clone(), expected.grad)
     optimizer.close()
