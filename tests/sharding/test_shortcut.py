@@ -3,6 +3,10 @@
 import contextlib
 import copy
 import functools
+import gc
+import sys
+import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -69,3 +73,51 @@ def test_the_gradients_are_torchs_whatever_happens_midway(midway):
     for own, expected in zip(ours.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(own.grad if own.grad is None else own.grad.clone(), expected.grad)
     optimizer.close()
+
+
+@pytest.mark.parametrize("has_hooks", [False, True], ids=["the short way", "the long way"])
+def test_another_threads_pass_may_come_at_any_call_in_the_hook(has_hooks):
+    params = [torch.nn.Parameter(torch.zeros(4)) for _ in range(4)]
+    optimizer = zerorng.optim.SGD(params, lr=1.0)
+    for param in params if has_hooks else ():
+        param.register_post_accumulate_grad_hook(lambda _: None)
+    moment, calls = 0, 1
+    while moment < calls:
+        other, calls = threading.Thread(target=params[3].sum().backward), 0
+
+        def switch(frame, event, _, other=other, moment=moment):
+            nonlocal calls
+            if frame.f_code.co_filename.endswith(("shortcut.py", "hooks.py", "slots.py")) and event != "c_call":
+                calls += 1
+                if calls == moment + 1:
+                    other.start()
+                    other.join(0.01)  # It ends by then, unless it has to wait for this thread.
+
+        loss = torch.cat(params[:3]).sum()
+        sys.setprofile(switch)
+        try:
+            loss.backward()
+        finally:
+            sys.setprofile(None)
+        if other.ident is None:
+            other.start()
+        other.join(30)
+        optimizer.step()
+        optimizer.zero_grad()
+        moment += 1
+        assert torch.cat(params).tolist() == [-moment] * 16
+    assert moment > 20
+    optimizer.close()
+
+
+def test_an_optimizer_that_is_dropped_after_a_failed_pass_is_freed_at_once():
+    model = mlp()
+    optimizer, weight = zerorng.optim.SGD(model.parameters(), lr=0.1), weakref.ref(model[4].weight)
+    gc.disable()
+    try:
+        with contextlib.suppress(MemoryError):
+            with_a_hook_midway(model, functools.partial(fail, None, None)).backward()
+        del optimizer, model
+        assert weight() is None
+    finally:
+        gc.enable()

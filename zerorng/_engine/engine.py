@@ -81,7 +81,7 @@ class Engine:
         self._factor = 1.0  # by which gradients are multiplied as they arrive
         self.may_have_joined = False  # Inside zerorng.join().
         self.is_scanning = False
-        self._lock = threading.RLock()  # Autograd has a thread for each device.
+        self.lock = threading.RLock()  # Autograd has a thread for each device, and on the CPU runs in its caller's.
 
     @property
     def grads(self) -> list[ShardedGrads]:
@@ -141,20 +141,19 @@ class Engine:
         grads.detach(reason)
 
     def open_shortcut(self, grads: ShardedGrads, shortcut: Shortcut, unusual: set[int]) -> None:
-        """After a gradient has come the long way: let the rest of its pass's, but for the `unusual`, go the short."""
-        with self._lock:
-            running = backward_id()
-            if self._reduction is None or self._factor != 1 or running not in self._backward_ids:
-                return
-            # A shortcut takes no lock, so no other device's thread may be here.
-            if shortcut.pass_id != running and all(each.comms.device == grads.comms.device for each in self.grads):
-                self._shortcuts.add(shortcut)
-                if intake := self._reduction.intake(grads):
-                    shortcut.open(intake, unusual, self._send_ready)
+        """After a gradient has come the long way: let the rest of its pass's, but for the `unusual`, go the short.
+
+        The caller holds the lock.
+        """
+        running = backward_id()
+        is_due = shortcut.pass_id != running and running in self._backward_ids and self._factor == 1
+        if is_due and self._reduction is not None and (intake := self._reduction.intake(grads)):
+            self._shortcuts.add(shortcut)
+            shortcut.open(intake, unusual)
 
     def gradient_arrived(self, grads: ShardedGrads, index: int, gradient: torch.Tensor, is_given_up: bool) -> None:
         """Take any gradient from autograd. The first of a backward pass opens its reduction."""
-        with self._lock:
+        with self.lock:
             self._enter_backward(grads, is_reached=True)
             if grads.is_attached:
                 if self._factor != 1:
@@ -171,7 +170,7 @@ class Engine:
 
     def loose_gradient_coming(self, grads: ShardedGrads, name: str) -> None:
         """Prepare for a gradient of the optimizer's model that it does not shard. The reduction's end averages it."""
-        with self._lock:
+        with self.lock:
             self._enter_backward(grads, is_reached=False)
             if grads.is_attached:
                 grads.loose.set_aside(name)
@@ -259,7 +258,7 @@ class Engine:
         """With one replica, make the program's clears now and not at the next backward pass, to free their memory."""
         transient = [grads for grads in self.grads if grads.shards.is_transient]
         if transient and backward_id() == -1 and not self.coordinator.progress.in_loop:
-            with self._lock:
+            with self.lock:
                 self.scan(lambda _: False)
                 for grads in transient if not self.coordinator.fault and self._reduction is None else ():
                     grads.apply(list(grads.log))
@@ -275,7 +274,7 @@ class Engine:
 
     def send_held(self) -> None:
         """Send what a run of micro-batches has left pending, unless the program's own no_sync() keeps all of it."""
-        with self._lock:
+        with self.lock:
             self.finish_failed_pass()
             if any(grads.is_syncing and (grads.pending or grads.loose.is_pending) for grads in self.grads):
                 self.flush()
@@ -292,7 +291,7 @@ class Engine:
 
         An optimizer gives its own `channel`, for its timeout. It returns the request as it was granted.
         """
-        with self._lock:
+        with self.lock:
             if isinstance(request, Step):
                 self._before_step()
             self.flush()
@@ -306,7 +305,7 @@ class Engine:
         channel, server = grads.comms.data, find_server(grads.comms.data.endpoint)
         lone = LoneRead(grads, Read(grads.optimizer_id), server) if server and grads.is_attached else None
         try:
-            with self._lock:
+            with self.lock:
                 self.scan()
                 self.finish_failed_pass()
                 self._await_grant(Quit(repr(error)), channel=channel, lone=lone)
@@ -420,17 +419,12 @@ class Engine:
 
     @outside_compiler
     def _backward_ended(self) -> None:
-        with self._lock:
+        with self.lock:
             self.passes += bool(self._backward_ids)
             self._backward_ids.clear()
             self._finish_reduction()
             for grads in self.grads:
                 grads.loose.pass_ended()
-
-    def _send_ready(self) -> None:
-        with self._lock:
-            if self._reduction is not None:
-                self._reduction.send_ready()
 
     def _finish_reduction(self) -> None:
         if self._reduction is not None:

@@ -30,7 +30,7 @@ class GradHooks:
         self.access = GradAccess(engine, comms, lifecycle)
         self.grads = self.access.grads
         self._partial: set[int] = set()  # The tensor group must sum these gradients as they arrive.
-        self._shortcut = Shortcut(functools.partial(_on_accumulated, weakref.ref(self)))
+        self._shortcut = Shortcut(engine.lock, functools.partial(_on_accumulated, weakref.ref(self)))
 
     def attach(self, new: ParamTable) -> None:
         """Take on parameters. Frozen ones get a hook too, for the day they are unfrozen."""
@@ -49,6 +49,10 @@ class GradHooks:
 
     def take_gradient(self, index: int, tensor: torch.Tensor) -> None:
         """Move a gradient that autograd has just accumulated out of `tensor.grad`."""
+        with self._engine.lock:
+            self._take_gradient(index, tensor)
+
+    def _take_gradient(self, index: int, tensor: torch.Tensor) -> None:
         grads = self.grads
         gradient, installed = tensor.grad, grads.slots.installed[index]
         stashed = self.access.take_stashed(index)

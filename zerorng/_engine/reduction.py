@@ -112,30 +112,14 @@ class Reduction:
         if queue is not None and index in queue.awaited:
             queue.take_pending(index)
             self._missing[queue].discard(index)
-            self.send_ready()
+            self._send_ready()
         return queue is not None
 
     def intake(self, grads: ShardedGrads) -> Intake | None:
         """What a `Shortcut` needs, if the optimizer was scheduled."""
         self._take_arrived()
         queue = self._queues.get(grads.optimizer_id)
-        return None if queue is None else Intake(queue, self._arrived, self._missing[queue])
-
-    def send_ready(self) -> None:
-        """Send the chunks that have all their gradients, and that no earlier one holds up."""
-        self._take_arrived()
-        if any(self._missing.values()):
-            return
-        ready = self._next_chunk
-        while ready < len(self._chunks):
-            queue, chunk = self._chunks[ready]
-            if missing := queue.awaited.intersection(chunk.indices):
-                self._missing[queue] |= missing
-                break
-            ready += 1
-        if ready > self._next_chunk:
-            with self._channel.abort_on_error(_WHAT):
-                self._send_until(ready)
+        return None if queue is None else Intake(queue, self._arrived, self._missing[queue], self._send_ready)
 
     def finish(self, senders: list[ShardedGrads], *, expects_more: bool = False) -> None:
         """Send the rest, with what is pending in `senders`, and wait until all of it has been added.
@@ -170,12 +154,27 @@ class Reduction:
                 self._grads[key].show_present()
             self._is_finished = True
 
+    def _send_ready(self) -> None:
+        """Send the chunks that have all their gradients, and that no earlier one holds up."""
+        self._take_arrived()
+        if any(self._missing.values()):
+            return
+        ready = self._next_chunk
+        while ready < len(self._chunks):
+            queue, chunk = self._chunks[ready]
+            if missing := queue.awaited.intersection(chunk.indices):
+                self._missing[queue] |= missing
+                break
+            ready += 1
+        if ready > self._next_chunk:
+            with self._channel.abort_on_error(_WHAT):
+                self._send_until(ready)
+
     def _take_arrived(self) -> None:
-        arrived = self._arrived.copy()
-        for queue, index, gradient, loan in arrived:
+        for queue, index, gradient, loan in self._arrived:
             self._arrivals.append((queue.grads.optimizer_id, index))
             queue.take(index, gradient, loan)
-        del self._arrived[: len(arrived)]
+        self._arrived.clear()
 
     def _send_until(self, stop: int) -> None:
         """Chunks go in runs, because Python is slow once backward has emptied the cache."""
