@@ -45,5 +45,7 @@ def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_stalled_peer(has_own_handl
 
 @on_simulated(1)
 def test_a_signal_at_any_point_of_one_process_leaves_what_torch_would():
+    # A device's backward pass runs in autograd's own thread, where Python handles no signal.
+    calls = [(script, place) for script, place in CALLS if script[place] != "backward"]
     with mock.patch("zerorng.comm._transports.choice.default_chunk_bytes", return_value=1024):
-        sweep("SGD", "signal", device=DEVICE, calls=CALLS[:9] if POINTS.isdigit() else CALLS)
+        sweep("SGD", "signal", device=DEVICE, calls=calls[:9] if POINTS.isdigit() else calls)

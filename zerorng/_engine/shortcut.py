@@ -57,10 +57,10 @@ class Shortcut:
             if (intake := self._intake) is not None and index in self._usual and backward_id() == self.pass_id:
                 self._usual.remove(index)
                 queue, arrived, missing, send_ready = intake
-                gradient, grads = tensor.grad, queue.grads
+                grads = queue.grads
                 if (
-                    type(gradient) is Tensor
-                    and len(post_accumulate_hooks(tensor)) == 1
+                    len(post_accumulate_hooks(tensor)) == 1
+                    and type(gradient := tensor.grad) is Tensor
                     and grads.is_syncing
                     and index in queue.awaited
                     and grads.slots.installed[index] is None
