@@ -28,10 +28,10 @@ class OutageError(CheckpointError):
     """The error for a file system that has kept failing."""
 
 
-def exists(path: Path, *, follow_symlinks: bool = True) -> bool:
+def exists(path: Path) -> bool:
     """Unlike `os.path.exists`, it raises when it can't tell."""
     try:
-        os.stat(path, follow_symlinks=follow_symlinks)
+        os.stat(path)
     except OSError as error:
         if isinstance(error, ABSENT) or error.errno == errno.ELOOP:
             return False

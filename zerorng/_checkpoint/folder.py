@@ -152,7 +152,11 @@ def has_data_files(path: Path) -> bool:
 
 
 def is_link(path: Path) -> bool:
-    return disk.exists(path, follow_symlinks=False) and stat.S_ISLNK(os.lstat(path).st_mode)
+    """In one look, since a background save may rename its folder at any time."""
+    try:
+        return stat.S_ISLNK(os.stat(path, follow_symlinks=False).st_mode)
+    except disk.ABSENT:
+        return False
 
 
 def identity(path: Path) -> str:
@@ -186,10 +190,11 @@ def delete(path: Path) -> None:
 
 
 def delete_leftovers(run: Path, busy: Path | None) -> None:
-    """Delete what killed saves and deletions have left in `run`. The folder `busy` is being written."""
+    """Delete what killed saves and deletions have left in `run`. The folder `busy` is being written, or moved."""
     for path in disk.children(run):
         with contextlib.suppress(OSError):
-            is_spared = is_link(path) or (busy is not None and path.name == busy.name)
+            is_busy = busy is not None and (path.name == busy.name or busy.name.startswith(_hidden_prefix(path)))
+            is_spared = is_busy or is_link(path)
             if not is_spared and (_OUR_FOLDER.fullmatch(path.name) or is_abandoned(path)):
                 _delete_folder(path)
 
