@@ -4,9 +4,15 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#if defined(__linux__)
+#include <pthread.h>
+#include <sched.h>
+#endif
 
 // Code between ZERORNG_TARGET_BEGIN(ZERORNG_AVX2) and ZERORNG_TARGET_END may use that instruction set, while the rest
 // of the library still runs on any processor. Include system headers before such a region, never inside it.
@@ -53,6 +59,18 @@ inline std::atomic<Isa> chosen_isa{best_isa()};
 
 inline Isa active_isa() { return chosen_isa.load(std::memory_order_relaxed); }
 
+// Linux may start a thread on its maker's core, and take longer to move it to an idle one than a kernel runs.
+// The worker must not have ended, or glibc would restrict the caller in its place.
+inline void keep_off_this_core([[maybe_unused]] std::thread& worker) {
+#if defined(__linux__)
+    cpu_set_t cores;
+    const int own = sched_getcpu();
+    if (own < 0 || sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+    CPU_CLR(own, &cores);
+    if (CPU_COUNT(&cores)) pthread_setaffinity_np(worker.native_handle(), sizeof cores, &cores);
+#endif
+}
+
 // Calls body(begin, end) on disjoint ranges that cover [0, count), on at most `threads` threads, each of which gets at
 // least `grain` items. Threads live for this call only, so a fork never inherits a broken pool, and nothing competes
 // with torch's OpenMP workers afterwards. `body` must not throw.
@@ -66,13 +84,20 @@ void parallel_for(int64_t count, int64_t grain, int threads, const Body& body) {
     const auto run = [&](int64_t part) { body(count * part / parts, count * (part + 1) / parts); };
     std::vector<std::thread> workers;
     workers.reserve(parts - 1);
+    std::mutex placing;
+    std::unique_lock until_placed(placing);
+    const auto work = [&](int64_t part) {
+        run(part);
+        const std::lock_guard placed(placing);
+    };
     for (int64_t part = 1; part < parts; ++part) {
         try {
-            workers.emplace_back(run, part);
+            keep_off_this_core(workers.emplace_back(work, part));
         } catch (const std::system_error&) {  // The process may start no more threads.
             run(part);
         }
     }
+    until_placed.unlock();
     run(0);
     for (std::thread& worker : workers) worker.join();
 }
