@@ -194,6 +194,8 @@ def _rank_main(function, args, kwargs, rank, size, folder, environment):
             timeout = datetime.timedelta(seconds=60)
             dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=size, rank=rank)
             dist.barrier()
+            # gloo fails a rank that is still connecting when a quicker one has ended, so each new group waits for all.
+            os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
         result = function(*args, **kwargs)
     except BaseException:
         Path(folder, f"{rank}.error").write_text(traceback.format_exc())

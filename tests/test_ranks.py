@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.ranks import Died, Pool, run_python, run_ranks, start_python
+from tests.ranks import Died, Pool, on_ranks, run_python, run_ranks, start_python
 
 FAULTS = [("raise", "(?s)rank 1.*planted"), ("die", "rank 1 died|1: 3"), ("hang", r"1\] of 2 hang|when stopped: .*1\]")]
 
@@ -38,6 +38,15 @@ def test_a_fault_on_one_rank_fails_the_test(fault, message):
 def test_a_rank_that_may_die_gives_no_result():
     survivor, lost = run_ranks(2, fail_on_rank_1, "die", may_die=[1])
     assert survivor is None and isinstance(lost, Died)
+
+
+@on_ranks(3)
+def test_no_rank_goes_on_before_all_have_made_a_group(tmp_path):
+    if dist.get_rank() == 1:
+        time.sleep(0.3)
+        (tmp_path / "arrived").touch()
+    dist.new_group([1, 2])
+    assert (tmp_path / "arrived").exists()
 
 
 @pytest.mark.parametrize(("fault", "message"), FAULTS)

@@ -3,11 +3,13 @@ import random
 import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 
 import zerorng
 from tests.ranks import on_ranks, run_python
@@ -32,6 +34,22 @@ def test_layouts():
     layout = zerorng.init(0, mesh=dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("sp", "dp")))
     assert (layout.sp_rank, layout.dp_rank, layout.tp_size) == (rank() // 2, rank() % 2, 1)
     assert ranks_along(layout, "dp", "sp") == (0, 2, 1, 3)
+
+
+@on_ranks(4)
+def test_no_rank_leaves_init_while_another_is_connecting(tmp_path):
+    make_mesh = device_mesh.init_device_mesh
+
+    def make_slowly(*args, **kwargs):
+        mesh = make_mesh(*args, **kwargs)
+        if rank() == 3:
+            time.sleep(0.3)
+            (tmp_path / "connected").touch()
+        return mesh
+
+    with mock.patch.object(device_mesh, "init_device_mesh", make_slowly):
+        zerorng.init(0, tensor_parallel=2)
+    assert (tmp_path / "connected").exists()
 
 
 @on_ranks(2)

@@ -76,6 +76,8 @@ def init(
 
         shape = {"dp": size // tensor_parallel} | ({"tp": tensor_parallel} if tensor_parallel > 1 else {})
         mesh = init_device_mesh(chosen.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        # A rank that went on to its end would fail a peer that is still connecting to it in one of the mesh's groups.
+        world_channel().reduce(None, any, "zerorng.init()")
     layout = Layout(rank, size, chosen) if mesh is None else _layout.from_mesh(mesh, chosen)
     _layout.install(layout)
     rng_hooks.start(seed, layout, draws=draws, is_given=is_given, keep_seed=keep_seed)

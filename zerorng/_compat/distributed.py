@@ -69,6 +69,7 @@ def unlisted_group(name: str, rank: int, size: int, device_type: str, timeout: t
     store = dist.PrefixStore(name, default_store())
     if device_type == "cpu":
         kind, backend = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout)
+        backend.barrier().wait()  # gloo fails a rank that is still connecting when a quicker one has ended.
         backend._set_default_timeout(timedelta(weeks=1))
     else:
         options: Any = dist.ProcessGroupNCCL.Options()
