@@ -126,7 +126,7 @@ def test_a_rank_that_cannot_reach_the_first_says_where_it_tried(monkeypatch, cap
         (store := dist.HashStore()).set("key", json.dumps([deaf.getsockname(), "token"]))
         tried = f"can't reach it at {LO}, port {deaf.getsockname()[1]}"
         with pytest.raises(zerorng.PeerTimeoutError, match=tried):
-            rendezvous.connect(store, "key", (0, 1), 1, 0.3)
+            rendezvous.connect(store, "key", (0, 1), 1, 0.3, check=lambda: None)
     assert caplog.text.count(tried) == 1
 
 

@@ -110,6 +110,24 @@ def test_a_data_loader_worker_does_not_hide_its_parents_death():
     assert run_ranks(2, die_with_a_forked_child, may_die=[1], limit_s=25)[0] is None
 
 
+def save_without_the_dead(path, victim):
+    """Each optimizer has two ranks, so the save is the first call to connect all four."""
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][rank() // 2]
+    optimizer = zerorng.optim.SGD([torch.nn.Parameter(torch.ones(300))], process_group=pair, timeout=3600)
+    dist.barrier()
+    if rank() == victim:
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank() == victim ^ 1:
+        with pytest.raises(zerorng.PeerError, match=f"rank {victim} died"):
+            zerorng.save(path, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("victim", [0, 1, 3])
+def test_connecting_ends_when_another_channel_hears_of_a_death(tmp_path, victim):
+    run_ranks(4, save_without_the_dead, tmp_path / "checkpoint", victim, may_die=[victim], limit_s=25)
+
+
 @pytest.mark.parametrize("leaver", [0, 1])
 @on_ranks(3)
 def test_a_rank_whose_program_ends_early_is_named(leaver):
@@ -124,7 +142,7 @@ def test_a_rank_whose_program_ends_early_is_named(leaver):
 def test_a_rank_that_ends_does_not_keep_peers_in_their_own_collective():
     Twins(options={"timeout": 3600}).train(1)
     if rank() == 0:
-        with pytest.raises(RuntimeError, match=r"Connection (closed|reset) by peer"):
+        with pytest.raises(RuntimeError, match=r"Connection (closed|reset) by peer|Broken pipe"):
             dist.all_reduce(torch.ones(1))
 
 

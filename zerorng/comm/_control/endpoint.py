@@ -60,6 +60,7 @@ class Endpoint:
         self.ranks, self.rank, self.group_rank = ranks, rank, ranks.index(rank)
         self.token, self.default_timeout_s = token, timeout_s
         self.closed = self.is_exiting = self.root_is_gone = False
+        self.has_lost_a_rank = False  # The failure is that some rank has died or ended.
         self._connections = connections  # by group rank; those within a branch carry only rounds
         self._others = range(1, len(ranks)) if self.group_rank == ROOT else range(1)
         self._changed = threading.Condition()  # Notified after every message but those that leave a round incomplete.
@@ -179,7 +180,7 @@ class Endpoint:
             if not is_mendable:
                 self._give_up_repair()
             if self._failure is None:
-                self._failure = (message, timed_out)
+                self._failure, self.has_lost_a_rank = (message, timed_out), not timed_out and not is_mendable
                 self.tell_others("failed", message, timed_out, is_mendable)
                 self._publish(FAILURE)
                 self._changed.notify_all()

@@ -1,5 +1,6 @@
 """This process's open channels, by name and ranks."""
 
+import functools
 import hashlib
 import weakref
 from collections import Counter
@@ -50,9 +51,17 @@ def open_channel(ranks: tuple[int, ...], name: str = "main", timeout_s: float | 
         _opened[name, ranks] += 1
         key = f"zerorng/{name}/{hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]}/{_opened[name, ranks]}"
         rank, default_s = world()[0], default_timeout_s(job)
-        met = rendezvous.connect_with_branch(default_store(), key, ranks, rank, timeout_s or default_s)
+        check = functools.partial(_require_none_lost, set(ranks))
+        met = rendezvous.connect_with_branch(default_store(), key, ranks, rank, timeout_s or default_s, check)
         endpoint = _open[name, ranks] = Endpoint(ranks, rank, *met, default_s)
     return Channel(endpoint, timeout_s or _given_timeout_s)
+
+
+def _require_none_lost(ranks: set[int]) -> None:
+    """Raise if another channel has heard that one of these ranks is gone."""
+    for endpoint in list(_open.values()):
+        if endpoint.has_lost_a_rank and not endpoint.closed and ranks.issuperset(endpoint.ranks):
+            endpoint.check()
 
 
 def regroup_after_errors(within: Collection[int] | None = None, timeout_s: float | None = None) -> None:
