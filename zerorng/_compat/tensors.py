@@ -44,6 +44,16 @@ post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")  # torch 2.8 has none.
 
 
+def grad_dtype_of(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype that has been set for a leaf's gradient, or else its own."""
+    return (tensor.grad_dtype if _HAS_GRAD_DTYPE else None) or tensor.dtype
+
+
+def zero_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    """Zeros that `tensor.grad` accepts."""
+    return torch.zeros_like(tensor, dtype=grad_dtype_of(tensor))
+
+
 def set_grad_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> None:
     """Say which dtype a leaf's gradient must have; None allows any. An older torch needs `assign_grad` in its place."""
     if _HAS_GRAD_DTYPE:

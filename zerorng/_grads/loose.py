@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from zerorng._compat.tensors import local_tensor, version_of
+from zerorng._compat.tensors import grad_dtype_of, local_tensor, version_of, zero_gradient
 from zerorng._grads.comms import Comms
 from zerorng._grads.loose_sums import Sum, flatten, rows_of, unflatten, union
 from zerorng._grads.placeholder import Placeholder
@@ -121,7 +121,7 @@ class LooseGrads:
             if at.in_loop:
                 earlier[name] = total
                 if self._settled(name) is None:
-                    self._markers[name] = torch.zeros_like(self.tensors[name])
+                    self._markers[name] = zero_gradient(self.tensors[name])
                     self._settle(name, self._markers[name])
             elif not has_cleared or self._settled(name) is not None:
                 self._accumulate(name, total, self._comms.data.size)
@@ -249,9 +249,9 @@ class LooseGrads:
         values = unflatten(tensor, Sum(total.values.div_(divisor), total.rows))
         with torch.inference_mode(False), torch.no_grad():
             if values.is_sparse:
-                mean = values.to(tensor.dtype, copy=True)
+                mean = values.to(grad_dtype_of(tensor), copy=True)
             else:
-                mean = torch.empty_like(tensor)
+                mean = torch.empty_like(tensor, dtype=grad_dtype_of(tensor))
                 local_tensor(mean).copy_(values)
         earlier = self._settled(name)
         if earlier is not self._markers.pop(name, None) and earlier is not None:

@@ -34,6 +34,7 @@ class ShardedParam:
     start: int
     stop: int
     holds_state: bool  # This rank has a shard, or is the one that counts an empty parameter's steps.
+    has_fp32_grad: bool  # It has 16 bits, and the program has set its `grad_dtype` to FP32.
     group_bits: int = 32  # The `state_bits` of its group.
 
     @property
@@ -47,7 +48,7 @@ class ShardedParam:
     @property
     def shown_dtype(self) -> torch.dtype:
         """That of `p.grad`. GradScaler refuses to unscale a float16 gradient."""
-        return torch.float32 if self.dtype == torch.float16 else self.dtype
+        return torch.float32 if self.dtype == torch.float16 or self.has_fp32_grad else self.dtype
 
     @property
     def needs_master(self) -> bool:

@@ -49,18 +49,18 @@ class GradSlots:
         self._adopted: dict[int, _Watched] = {}
         self.overwritten: dict[int, weakref.ref[Placeholder]] = {}  # Those that show an assigned tensor for now.
         self._widened: set[int] = set()
-        self._halves: set[int] = set()  # The float16 parameters.
+        self._halves: set[int] = set()  # The float16 parameters whose `grad_dtype` is ours to set.
         self.installed: list[Placeholder | None] = []
         self._is_released = False  # The garbage collector may do that in the middle of a scan.
 
     def extend(self, new: ParamTable) -> None:
         self._params += new
-        self._halves |= {param.index for param in new if param.dtype == torch.float16}
+        self._halves |= {param.index for param in new if param.dtype == torch.float16 and not param.has_fp32_grad}
         for param in new:
             self._tensors.append(param.tensor)
             self._made.append(None)
             self.installed.append(None)
-            if param.dtype == torch.float16 and param.tensor.is_leaf:
+            if param.index in self._halves and param.tensor.is_leaf:
                 set_grad_dtype(param.tensor, None)  # GradScaler refuses to unscale a float16 gradient.
 
     def install(self, index: int) -> None:
@@ -138,7 +138,8 @@ class GradSlots:
 
     def widen(self, index: int) -> None:
         """Let the program assign a bfloat16 parameter an FP32 gradient, until `narrow`."""
-        if (tensor := self._tensors[index]).dtype == torch.bfloat16 and tensor.is_leaf:
+        tensor = self._tensors[index]
+        if tensor.dtype == torch.bfloat16 and tensor.is_leaf and not self._params[index].has_fp32_grad:
             self._widened.add(index)
             set_grad_dtype(tensor, None)
 
@@ -193,7 +194,7 @@ class GradSlots:
 
     def reclaim(self, index: int) -> None:
         tensor = self._tensors[index] = self._params[index].tensor
-        if tensor.dtype == torch.float16:
+        if index in self._halves:
             set_grad_dtype(tensor, None)
 
     def release(self) -> None:
@@ -201,8 +202,8 @@ class GradSlots:
         self._is_released = True
         self.remove(range(len(self.installed)))
         self.narrow()
-        for tensor in self._tensors:
-            is_half = tensor.dtype == torch.float16 and tensor.is_leaf
+        for param, tensor in zip(self._params, self._tensors, strict=True):
+            is_half = tensor.dtype == torch.float16 and tensor.is_leaf and not param.has_fp32_grad
             if is_half and (tensor.grad is None or tensor.grad.dtype == tensor.dtype):
                 set_grad_dtype(tensor, tensor.dtype)
 

@@ -22,7 +22,7 @@ class GradWidths:
     def extend(self, new: ParamTable) -> None:
         self._size += len(new)
         self._halves |= {param.index for param in new if param.needs_master and self._has_peers}
-        self._wide |= {param.index for param in new if param.placement == PARTIAL}
+        self._wide |= {param.index for param in new if param.placement == PARTIAL or param.has_fp32_grad}
 
     def note_wide(self, index: int) -> None:
         self._wide.add(index)

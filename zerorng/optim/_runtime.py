@@ -10,8 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from zerorng._compat.tensors import zero_gradient
 from zerorng._engine.engine import Engine
 from zerorng._engine.hooks import GradHooks
 from zerorng._engine.registry import live_engines
@@ -142,7 +141,7 @@ class Runtime:
         zeroed = [] if self._parts is None else self._parts.grads.zeroed()
         self.detach(_CLOSED)
         for tensor in zeroed:  # The next optimizer steps these even if no backward pass reaches them.
-            tensor.grad = torch.zeros_like(tensor)
+            tensor.grad = zero_gradient(tensor)
         if self._parts is not None:
             self._parts.gather.abandon()
             self._parts.server.release(self._parts.grads.optimizer_id)

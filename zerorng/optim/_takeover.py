@@ -2,7 +2,7 @@
 
 import torch
 
-from zerorng._compat.tensors import local_tensor
+from zerorng._compat.tensors import grad_dtype_of, local_tensor
 from zerorng._engine.engine import Engine
 from zerorng._engine.registry import live_engines
 from zerorng._grads.params import PARTIAL, ParamTable
@@ -43,7 +43,7 @@ def take_over(tensors: list[torch.Tensor], newcomer: ShardedGrads, its_engine: E
             param, tensor_channel = grads.params[index], grads.comms.tensor
             if param.placement == PARTIAL and tensor_channel is not None and tensor_channel.group_rank:
                 gradient.zero_()  # It is the tensor group's sum already, and will be summed again.
-            param.tensor.grad = param.as_param(gradient.to(param.dtype))
+            param.tensor.grad = param.as_param(gradient.to(grad_dtype_of(param.tensor)))
 
 
 def average_first_gradients(new: ParamTable, grads: ShardedGrads, engine: Engine, call: str) -> None:

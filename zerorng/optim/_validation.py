@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._compat.tensors import grad_dtype_of, is_dtensor, local_tensor
 from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPES, ParamTable, ShardedParam, real_numel
 from zerorng._ops import BLOCK_NUMEL
 from zerorng._plan.chunks import segment_numel, sum_dtype
@@ -43,8 +43,9 @@ def shard_params(
     )
     for row, partition in zip(rows, partitions, strict=True):
         local, (start, stop, holds_state) = local_tensor(row[0]), own_part(partition, data.group_rank)
-        form, bits = (local.shape, local.dtype, local.device), group_bits(groups[row[2] - first], format)
-        new.append(ShardedParam(len(earlier) + len(new), *row, *form, partition, start, stop, holds_state, bits))
+        form, shard = (local.shape, local.dtype, local.device), (partition, start, stop, holds_state)
+        bits = group_bits(groups[row[2] - first], format)
+        new.append(ShardedParam(len(earlier) + len(new), *row, *form, *shard, _has_fp32_grad(row[0]), bits))
     return tuple(new)
 
 
@@ -95,6 +96,17 @@ def _check_tensor(param: torch.Tensor, name: str) -> None:
         raise ValueError(f"{name} is not a dense leaf tensor. Give the optimizer the model's own nn.Parameters.")
     if param.requires_grad and param.dtype not in TRAINABLE_DTYPES:
         raise ValueError(f"{name} is {param.dtype}, which can't be trained. Use float32, bfloat16 or float16.")
+    # Any gradient of a float16 parameter is shown in FP32.
+    is_usual = grad_dtype_of(param) == param.dtype or param.dtype == torch.float16 or _has_fp32_grad(param)
+    if param.requires_grad and not is_usual:
+        raise ValueError(
+            f"{name} is {param.dtype} with grad_dtype={grad_dtype_of(param)}. Leave grad_dtype unset, or set it to "
+            "torch.float32 on a 16-bit parameter."
+        )
+
+
+def _has_fp32_grad(param: torch.Tensor) -> bool:
+    return param.dtype in (torch.float16, torch.bfloat16) and grad_dtype_of(param) == torch.float32
 
 
 def _placement(param: torch.Tensor, name: str, marked: Any) -> str:
