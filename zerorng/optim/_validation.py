@@ -42,10 +42,9 @@ def shard_params(
         sizes, data.size, whole_tensors=format.whole_tensors, everywhere=format.everywhere, earlier=loads
     )
     for row, partition in zip(rows, partitions, strict=True):
-        local, (start, stop, holds_state) = local_tensor(row[0]), own_part(partition, data.group_rank)
-        form, shard = (local.shape, local.dtype, local.device), (partition, start, stop, holds_state)
-        bits = group_bits(groups[row[2] - first], format)
-        new.append(ShardedParam(len(earlier) + len(new), *row, *form, *shard, _has_fp32_grad(row[0]), bits))
+        index, local, shard = len(earlier) + len(new), local_tensor(row[0]), own_part(partition, data.group_rank)
+        form, bits = (local.shape, local.dtype, local.device), group_bits(groups[row[2] - first], format)
+        new.append(ShardedParam(index, *row, *form, partition, *shard, _has_fp32_grad(row[0]), bits))
     return tuple(new)
 
 
