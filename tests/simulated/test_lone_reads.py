@@ -11,7 +11,7 @@ from tests.simulated.device import DEVICE
 from tests.simulated.launch import on_simulated
 from tests.simulated.pair import loss_of
 from tests.twins import mlp, rank
-from zerorng._grads.shards import GradShards
+from zerorng._grads import powers
 
 
 @on_simulated(2)
@@ -41,9 +41,9 @@ def test_a_peer_that_is_in_step_already_does_nothing_for_a_lone_read_on_its_own_
     optimizer, threads = zerorng.optim.SGD(model.parameters(), timeout=20), set()
 
     def noting(name):
-        real = getattr(GradShards, name)
+        real = getattr(powers, name)
         return mock.patch.object(
-            GradShards, name, lambda *args: (threads.add((name, threading.current_thread().name)), real(*args))[1]
+            powers, name, lambda *args: (threads.add((name, threading.current_thread().name)), real(*args))[1]
         )
 
     with zerorng.join():
@@ -53,6 +53,6 @@ def test_a_peer_that_is_in_step_already_does_nothing_for_a_lone_read_on_its_own_
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             if rank() == 1:
                 torch.testing.assert_close(torch.tensor([*optimizer.grad_norms().values()]).norm().item(), 0.01)
-            with noting("powers"):
+            with noting("power_sums"):
                 optimizer.step()
-    assert threads == (set() if rank() else {("powers", "zerorng-state")})
+    assert threads == (set() if rank() else {("power_sums", "zerorng-state")})

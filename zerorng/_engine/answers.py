@@ -4,9 +4,10 @@ import math
 from functools import partial
 from typing import Any
 
+from zerorng._grads.powers import merge_powers, own_powers
 from zerorng._grads.queries import Norms, gather_cleared, gather_values, read_norms, summarize
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._grads.shards import GradShards
 from zerorng._grads.summaries import Summary
 from zerorng._protocol.coordinator import Rider
 from zerorng._protocol.requests import Read
@@ -40,6 +41,6 @@ def powers_rider(grads: ShardedGrads, request: Read) -> Rider:
 
     def make() -> Any:
         is_wanted = request.to_edit and grads.comms.data.size > 1 and grads.comms.device.type == "cpu"
-        return grads.shards.powers(request.norm_order) if is_wanted and not grads.log else None
+        return own_powers(grads.shards, request.norm_order) if is_wanted and not grads.log else None
 
     return Rider(make, partial(merge_powers, order=request.norm_order))

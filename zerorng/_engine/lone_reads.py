@@ -21,9 +21,10 @@ from zerorng._compat.callers import groups_in_a_collective, place_of_a_wait
 from zerorng._compat.distributed import collectives_started
 from zerorng._errors import PeerError
 from zerorng._grads.params import ShardedParam, as_real
+from zerorng._grads.powers import merge_powers, own_powers
 from zerorng._grads.queries import Norms, as_mean
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._grads.shards import GradShards, merge_powers
+from zerorng._grads.shards import GradShards
 from zerorng._grads.summaries import Summary
 from zerorng._plan.masks import Flags
 from zerorng._protocol.requests import Decision, Progress, Proposal, Read
@@ -162,7 +163,7 @@ def _share(grads: ShardedGrads, proposal: Proposal) -> tuple[GradShards, Any]:
     mask = -1 if request.index is None else 1 << request.index
     shards = grads.shards.edited(logs[grads.optimizer_id], grads.operands, mask)
     if request.index is None:
-        return shards, shards.powers(request.norm_order)
+        return shards, own_powers(shards, request.norm_order)
     if not shards.present[request.index]:
         return shards, None
     if request.summary is None:

@@ -12,7 +12,8 @@ from zerorng import _ops
 from zerorng._compat.tensors import is_dtensor
 from zerorng._grads.comms import Comms
 from zerorng._grads.params import SPLIT, ShardedParam
-from zerorng._grads.shards import GradShards, merge_powers, norm_of
+from zerorng._grads.powers import extremes, merge_powers, norm_of, own_powers, power_sums
+from zerorng._grads.shards import GradShards
 from zerorng._grads.summaries import Summary
 from zerorng._ops import fast_paths
 from zerorng._ops.squares import INF_WORD
@@ -33,7 +34,7 @@ class Norms:
         self.present = shards.present.copy()
         if powers is None:
             await_device(comms.device, comms.data, _WHAT)
-            powers = list(comms.data.reduce(shards.powers(order), self._merge, _WHAT))
+            powers = list(comms.data.reduce(own_powers(shards, order), self._merge, _WHAT))
         self._powers = powers
         self._whole_powers: dict[int, _ops.Total] = {}  # of split parameters, over the tensor group
 
@@ -61,9 +62,9 @@ class DeviceNorms:
         self._params, self._comms, self._order = shards.params, comms, order
         self._divisors = np.array([shards.divisor(param.index) for param in shards.params])
         if order == math.inf:  # Doubles with no sign are in the order of their bits, and NaN is above all.
-            self._words = shards.extremes(order).abs_().view(torch.int64)[:, None]
+            self._words = extremes(shards, order).abs_().view(torch.int64)[:, None]
         else:
-            self._words = shards.squares_by_parameter().words.clone() if order == 2 else shards.power_sums(order).words
+            self._words = shards.squares_by_parameter().words.clone() if order == 2 else power_sums(shards, order).words
         self._merge(self._words, comms.data)
         self._norms = self._finish(self._words, self._divisors)
         self._whole_norms: dict[int, torch.Tensor] = {}  # of split parameters, over the tensor group

@@ -48,7 +48,7 @@ class GradShards:
     def __init__(
         self, device: torch.device, replicas: int, *, offloads: bool = False, is_transient: bool = False
     ) -> None:
-        self._device = device
+        self.device = device
         # One replica's shards are whole gradients. Transient ones have memory only until they are cleared.
         self.is_transient = is_transient
         self.params: ParamTable = ()
@@ -83,10 +83,10 @@ class GradShards:
         # A reduction adds up squares while the sums are in the cache. The CPU keeps those of replicated and of split
         # parameters. An accelerator keeps each parameter's, which name an inf or a NaN with no second look.
         self._is_split = np.array([param.placement == SPLIT for param in self.params], dtype=np.int64)
-        if self._device.type == "cpu":
-            self._squares = _ops.Squares(2, self._device, self._is_split)
+        if self.device.type == "cpu":
+            self._squares = _ops.Squares(2, self.device, self._is_split)
         else:
-            self._squares = _ops.Squares(len(self.params), self._device, np.arange(len(self.params)))
+            self._squares = _ops.Squares(len(self.params), self.device, np.arange(len(self.params)))
         self._changed()
 
     def free(self) -> None:
@@ -94,7 +94,7 @@ class GradShards:
         self.apply(Edit(edits.CLEAR, "", (1 << len(self.params)) - 1))
         self.table.drop_all(list(range(len(self.params))))
         self._allocated[:] = False
-        self._squares = _ops.Squares(0, self._device)
+        self._squares = _ops.Squares(0, self.device)
 
     def begin_sums(self, covers: Flags, with_squares: bool) -> _ops.Sums:
         """Where a reduction is to add these parameters' gradients. `provide` and `received` must follow."""
@@ -119,7 +119,7 @@ class GradShards:
         """
         for index in (index for index in indices if not self._allocated[index]):
             param = self.params[index]
-            self.table.put(index, torch.empty(param.partition.numel, dtype=param.sum_dtype, device=self._device))
+            self.table.put(index, torch.empty(param.partition.numel, dtype=param.sum_dtype, device=self.device))
             self._allocated[index] = True
 
     def _allocate(self, covers: Flags) -> None:
@@ -168,7 +168,7 @@ class GradShards:
     def sums_interrupted(self, indices: list[int]) -> None:
         """Note that adding to these parameters has raised, and may be tried again. Only native kernels never tear."""
         self._changed()
-        if self._device.type != "cpu" or not _ops.native_available():
+        if self.device.type != "cpu" or not _ops.native_available():
             self._origins[[index for index in indices if self.present[index]]] = Origin.TORN
 
     def received(self, used: Flags, at: Progress) -> None:
@@ -311,7 +311,7 @@ class GradShards:
 
     def squares(self) -> _ops.Squares:
         """This rank's squares of replicated and of split parameters, undivided."""
-        return self._kept_squares() if self._device.type == "cpu" else self._kept_squares().folded(2, self._is_split)
+        return self._kept_squares() if self.device.type == "cpu" else self._kept_squares().folded(2, self._is_split)
 
     def squares_after(self, log: list[Edit]) -> _ops.Squares | None:
         """On the CPU: `squares` as `log` will leave them, if that is empty or is what clipping leaves. Else None."""
@@ -324,9 +324,9 @@ class GradShards:
             return None
         if (factor := float(value)) == 1:
             return self.squares()
-        squares = _ops.Squares(2, self._device, self._is_split)
-        products = _ops.TensorTable(len(self.params), self._device)
-        for batch in _batches(self._present_pieces()):
+        squares = _ops.Squares(2, self.device, self._is_split)
+        products = _ops.TensorTable(len(self.params), self.device)
+        for batch in _batches(self.present_pieces()):
             for index, start, numel, _, _ in batch:
                 offset = start - self.params[index].start
                 products.put(index, self.table[index][offset : offset + numel] * factor, start)
@@ -338,70 +338,30 @@ class GradShards:
         """This rank's squares of each parameter, undivided. Only an accelerator keeps them."""
         return self._kept_squares()
 
+    def add_squares(self, squares: _ops.Squares, rows: _ops.Int64s | None) -> None:
+        """Add each shard's squares, undivided, to the row of `squares` that `rows` gives for its parameter."""
+        for table, pieces in self._store.on_device(self.present_pieces()):
+            _ops.sum_squares(table, pieces, squares, rows)
+
+    def present_pieces(self) -> _ops.Int64s:
+        """A piece for each shard that has a gradient and any elements."""
+        return self._pieces[self.present & (self._pieces[:, 2] > 0)]
+
     def _kept_squares(self) -> _ops.Squares:
         if not self._has_squares:
             self._squares.clear()
-            for table, pieces in self._store.on_device(self._present_pieces()):
-                _ops.sum_squares(table, pieces, self._squares, self._squares.row_of)
+            self.add_squares(self._squares, self._squares.row_of)
             self._has_squares = True
         return self._squares
 
-    def powers(self, order: float) -> list[_ops.Total]:
-        """This rank's share of each parameter's norm of that order, in a form that `merge_powers` adds exactly."""
-        return list(self.extremes(order).tolist()) if math.isinf(order) else self.power_sums(order).totals()
-
-    def extremes(self, order: float) -> torch.Tensor:
-        """`powers` of the order inf or -inf, as doubles on the device."""
-        extremes = torch.full(
-            self.present.shape, 0.0 if order > 0 else math.inf, dtype=torch.float64, device=self._device
-        )
-        for index in self._present_pieces()[:, 0].tolist():
-            extremes[index] = torch.linalg.vector_norm(self.params[index].typed(self.values(index)), order)
-        return extremes
-
-    def power_sums(self, order: float) -> _ops.Squares:
-        """`powers` of a finite order, on the device."""
-        size = len(self.present)
-        squares, rows = _ops.Squares(size, self._device), np.arange(size)
-        if order == 2:
-            for table, pieces in self._store.on_device(self._present_pieces()):
-                _ops.sum_squares(table, pieces, squares, rows)
-            return squares
-        table = _ops.TensorTable(size, self._device)
-        for piece in self._present_pieces():
-            index = int(piece[0])
-            table.put(index, roots(self.params[index], self.values(index), order), self.params[index].start)
-            _ops.sum_squares(table, piece[None], squares, rows)
-            table.drop(index)
-        return squares
-
     def _changed(self) -> None:
         self.version, self._has_squares = self.version + 1, False
-
-    def _present_pieces(self) -> _ops.Int64s:
-        return self._pieces[self.present & (self._pieces[:, 2] > 0)]
 
 
 def _mapped(
     change: Map, param: ShardedParam, parts: Operands, shard: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     return change.result(param, param.typed(shard), parts)
-
-
-def roots(param: ShardedParam, sums: torch.Tensor, order: float) -> torch.Tensor:
-    """Doubles whose squares add up to a slice's share of a norm of a finite order."""
-    sizes = param.typed(sums).abs().double()
-    values = sizes.ne(0).double() if order == 0 else sizes.pow(order / 2)
-    return torch.stack([values, torch.zeros_like(values)], dim=1) if param.dtype.is_complex else values
-
-
-def norm_of(power: _ops.Total, order: float, divisor: float) -> float:
-    """The norm of a mean gradient, from all ranks' merged `powers`."""
-    if order == 0:
-        return float(round(_ops.sqrt_total(power) ** 2))
-    with np.errstate(all="ignore"):
-        norm = power if math.isinf(order) else np.float64(_ops.sqrt_total(power)) ** (2 / order)
-    return float(norm / divisor)
 
 
 def _batches(pieces: _ops.Int64s) -> Iterator[list[list[int]]]:
@@ -416,13 +376,3 @@ def _batches(pieces: _ops.Int64s) -> Iterator[list[list[int]]]:
             room -= numel
     if batch:
         yield batch
-
-
-def merge_powers(shares: list[list[_ops.Total]], order: float) -> list[_ops.Total]:
-    """Combine several ranks' `powers`."""
-    if math.isinf(order):
-        return list((np.max if order > 0 else np.min)(shares, axis=0).tolist())
-    merged = shares[0]
-    for share in shares[1:]:
-        merged = list(map(_ops.add_totals, merged, share))
-    return merged

@@ -12,7 +12,8 @@ from zerorng import _ops
 from zerorng._grads import formulas
 from zerorng._grads.formulas import Formula
 from zerorng._grads.params import ShardedParam
-from zerorng._grads.shards import GradShards, merge_powers, norm_of, roots
+from zerorng._grads.powers import merge_powers, norm_of, roots
+from zerorng._grads.shards import GradShards
 
 SUM, MAX, MIN, NORM, NOTHING = "sum", "max", "min", "norm", "nothing"
 _BATCH_NUMEL = 2**15 * _ops.BLOCK_NUMEL  # Doubles are made of so many elements at a time.

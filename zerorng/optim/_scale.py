@@ -7,9 +7,9 @@ from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 from zerorng import _ops
+from zerorng._grads.powers import merge_powers
 from zerorng._grads.queries import Norms
 from zerorng._grads.sharded_grads import ShardedGrads
-from zerorng._grads.shards import merge_powers
 from zerorng._ops.verdict import CLIP_EPSILON
 from zerorng._protocol.coordinator import Rider
 from zerorng.comm._device_values import Download
