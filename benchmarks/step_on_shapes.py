@@ -71,7 +71,7 @@ def stand_ins(counts: Counter[str]) -> Iterator[None]:
         "zerorng.comm._transports.process_group.private_group": lambda *_: None,
         "zerorng.comm._transports.process_group.all_gather_single": counter("collective", lambda *_: work),
         "zerorng.optim._device_scale.Download": counter("copy to the host", download),
-        "zerorng.optim._state.SideStream": lambda _: None,
+        "zerorng.optim._state_changes.SideStream": lambda _: None,
         "torch.distributed.all_reduce": counter("collective", lambda *_: work),
         "torch.distributed.all_to_all_single": counter("collective", lambda *_: work),
         "torch.accelerator.current_stream": lambda _: None,

@@ -174,7 +174,7 @@ def test_a_rank_that_dies_or_stalls_in_a_save_is_named(tmp_path, how):
 def test_an_optimizer_whose_step_failed_is_not_saved(tmp_path):
     run = build()
     runtime = run["optimizer"]._zerorng
-    with pytest.raises(MemoryError), runtime.state.changing(runtime.parts().comms.data, "a step"):
+    with pytest.raises(MemoryError), runtime.state.changes.making(runtime.parts().comms.data, "a step"):
         raise MemoryError
     assert "half updated" in refusal(zerorng.save, tmp_path, **run)
     assert not list(tmp_path.iterdir())

@@ -88,7 +88,8 @@ def test_an_interruption_at_any_point_leaves_what_torch_would(setup, how):
 @pytest.mark.skipif(not backend.native_available(), reason="only the native kernels write all or nothing")
 @pytest.mark.parametrize("setup", ["AdamW in bf16", "RMSprop in bf16"])
 def test_an_error_at_each_line_around_the_update_leaves_it_made_once_or_not_at_all(setup):
-    files = ("_ops/kernels", "comm/_transports", "optim/_updaters", "optim/_gather", "optim/_state.py")
+    files = ("_ops/kernels", "comm/_transports", "optim/_updaters", "optim/_gather")
+    files += ("optim/_state.py", "optim/_state_changes.py")
     sweep(setup, "error", "lines", calls=[(["backward", "step", "step"], 2)], files=files)
 
 

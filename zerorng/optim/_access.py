@@ -13,13 +13,13 @@ from zerorng.optim._class_state import for_plain as for_plain
 from zerorng.optim._param_groups import Group
 from zerorng.optim._plain_steps import tell_if_trained_apart as tell_if_trained_apart
 from zerorng.optim._runtime import Config, Runtime
-from zerorng.optim._state import StateShard as StateShard
 from zerorng.optim._state_dict import CLOCK as CLOCK
 from zerorng.optim._state_dict import SEED as SEED
 from zerorng.optim._state_format import MASTER as MASTER
 from zerorng.optim._state_format import StateFormat
 from zerorng.optim._state_keys import KEPT as KEPT
 from zerorng.optim._state_keys import is_kept as is_kept
+from zerorng.optim._state_shard import StateShard as StateShard
 from zerorng.optim._state_slice import plain as plain
 
 

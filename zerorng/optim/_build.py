@@ -253,7 +253,7 @@ def _connect(groups: list[Group], known: Model, process_group: Any, timeout_s: f
 def _register(runtime: Runtime, new: ParamTable, first_entries: Entries) -> None:
     parts, tensors = runtime.parts(), [param.tensor for param in new]
     take_over(tensors, parts.grads, parts.engine)
-    with runtime.state.changing(parts.comms.data, "the copy of the first replica's weights"):
+    with runtime.state.changes.making(parts.comms.data, "the copy of the first replica's weights"):
         broadcast = partial(Collectives(parts.comms.data, parts.comms.chunk_bytes).broadcast, source=0)
         broadcast(tensors)
         if isinstance(parts.updater, ForeignUpdater):

@@ -15,7 +15,7 @@ from zerorng.optim import _packing
 from zerorng.optim._options import ELEMENTS, NONE
 from zerorng.optim._param_groups import Group, numbered
 from zerorng.optim._runtime import Runtime
-from zerorng.optim._state import StateShard
+from zerorng.optim._state_shard import StateShard
 from zerorng.optim._updaters.foreign import ForeignUpdater
 
 EXTRAS = "zerorng_extras"

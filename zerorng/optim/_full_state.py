@@ -20,8 +20,8 @@ from zerorng.comm._bounded import Collectives
 from zerorng.comm._bytes import as_bytes
 from zerorng.comm._control.differences import all_or_none, group_equal, require_equal
 from zerorng.optim._runtime import Runtime
-from zerorng.optim._state import StateShard
 from zerorng.optim._state_format import MASTER
+from zerorng.optim._state_shard import StateShard
 from zerorng.optim._state_slice import plain
 
 _ENTER, _EXIT = "optimizer.full_state()", "the end of optimizer.full_state()"
@@ -64,7 +64,7 @@ def full_state(runtime: Runtime, tensor: torch.Tensor) -> Iterator[dict[str, Any
     if written or removed:
         in_place = {key for key, value in written.items() if value is given.get(key)}
         plan = partial(state.plan_edit, param, written, removed, in_place)
-        state.change(comms.data, _EXIT, plan, lambda: None)
+        state.changes.make(comms.data, _EXIT, plan, lambda: None)
 
 
 def _check(runtime: Runtime, param: ShardedParam, written: dict[str, Any], *, has_stepped: bool) -> None:

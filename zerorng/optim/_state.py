@@ -1,12 +1,9 @@
 """This rank's part of an optimizer's state."""
 
-import contextlib
 import copy
-import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,8 +12,7 @@ import torch
 
 from zerorng import _ops
 from zerorng._compat.callers import distributed_checkpoint_options
-from zerorng._compat.interrupts import undisturbed
-from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._compat.tensors import local_tensor
 from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.params import ParamTable, ShardedParam
 from zerorng._ops import compact
@@ -24,12 +20,14 @@ from zerorng.comm._control.channel import Channel
 from zerorng.comm._streams import SideStream
 from zerorng.optim._packing import pack
 from zerorng.optim._scale import StepScale
+from zerorng.optim._state_changes import StateChanges
 from zerorng.optim._state_codes import CodedMoment, stored
 from zerorng.optim._state_copies import CopyWatch
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_format import Entries as Entries
 from zerorng.optim._state_keys import StateKeys
 from zerorng.optim._state_outlines import Outline, Outlines
+from zerorng.optim._state_shard import StateShard, for_a_peer, for_saving, in_32_bits
 from zerorng.optim._state_slice import Origin, StateSlice, plain
 
 
@@ -45,20 +43,6 @@ class _Entries(defaultdict[torch.Tensor, Any]):
                 "Leave it off, or use zerorng.save() and zerorng.load()."
             )
         return options is not None or len(self) > 0
-
-
-@dataclass
-class StateShard:
-    """One parameter's state on one rank.
-
-    `sharded` holds flat tensors of the parameter's `element_range`; a 16-bit parameter's master is among them.
-    `whole` holds the class's other values: step counts, and under partition="tensors" all but the master.
-    `kept` holds what the program keeps whole, under keys of its own, also where this rank has no shard.
-    """
-
-    sharded: dict[str, torch.Tensor] = field(default_factory=dict)
-    whole: dict[str, Any] = field(default_factory=dict)
-    kept: dict[str, Any] = field(default_factory=dict)
 
 
 class ShardedState:
@@ -78,7 +62,7 @@ class ShardedState:
         self.params: ParamTable = ()
         self.entries: Entries = _Entries(dict)
         self.masters = _ops.StateTable(0, format.device_for(device))
-        self.version = 0  # How many times the state has changed.
+        self.changes = StateChanges(self.entries, device, lifecycle)
         self.copies = CopyWatch()
         self._by_id: dict[int, ShardedParam] = {}
         self._keys = StateKeys(format)
@@ -88,8 +72,6 @@ class ShardedState:
         self._forms: dict[tuple[int, str], tuple[torch.device, torch.dtype]] = {}  # as the class left each tensor
         self._told: set[str] = set()
         self._moved_keys: set[str] = set()  # Those whose tensors `move_to_host` has taken off the device.
-        self._changed = threading.Condition()
-        self._stream = SideStream(device)
 
     def extend(self, new: ParamTable, first_entries: Entries) -> None:
         self.params += new
@@ -186,7 +168,7 @@ class ShardedState:
         self._lifecycle.require(Status.DETACHED)
         self.settle()
         kept = self.kept_keys() or []
-        shards = [self._export(param, kept, _for_saving) for param in self.params]
+        shards = [self._export(param, kept, for_saving) for param in self.params]
         for shard in shards if self.format.packages else ():
             shard.whole.update(pack(shard.whole, self.format.packages))
         return shards
@@ -196,7 +178,7 @@ class ShardedState:
         self.settle()
         self._outlines.catch_up()
         is_usual = all(map(self._keys.is_class_key, self.entries.get(param.tensor, {})))
-        return self._export(param, [] if is_usual else self.kept_keys() or [], _in_32_bits)
+        return self._export(param, [] if is_usual else self.kept_keys() or [], in_32_bits)
 
     def _export(self, param: ShardedParam, kept: list[Any], expand: Callable[[Any], Any]) -> StateShard:
         shard = StateShard()
@@ -231,7 +213,7 @@ class ShardedState:
     def plan_edit(
         self, param: ShardedParam, written: dict[str, Any], removed: list[str], in_place: set[str]
     ) -> Callable[[], None]:
-        """For `change`: take this rank's part of whole values. Those `in_place` go into the tensors that are there."""
+        """A plan to take this rank's part of whole values. Those `in_place` go into the tensors that are there."""
         self.settle()
         self._outlines.catch_up()
         entry = self.entries.get(param.tensor, {})
@@ -304,7 +286,7 @@ class ShardedState:
         for entry in (self.entries.get(param.tensor, {}) for param in self.params):
             for key, value in list(entry.items()):
                 if isinstance(value, torch.Tensor) and not value.is_cpu:
-                    entry[key] = _for_saving(value).cpu()
+                    entry[key] = for_saving(value).cpu()
                     self._moved_keys.add(key)
 
     def move_back(self, device: torch.device) -> None:
@@ -329,81 +311,10 @@ class ShardedState:
         self.entries.clear()
         self.masters.drop_all(list(range(len(self.params))))
 
-    def change(
-        self, channel: Channel, what: str, plan: Callable[[], Callable[[], None]], cancel: Callable[[], None]
-    ) -> None:
-        """Call `plan`, which allocates, and then the function that it returns, which writes.
-
-        With one replica an exception leaves the change made or not made. Before the writes it means `cancel`, and
-        dropping the state that the plan has added. After that the writes are called again, and must finish their work.
-        """
-        if channel.size > 1:
-            with self.changing(channel, what):
-                plan()()
-        else:
-            undisturbed(self._change_alone, what, plan, cancel)
-
-    def _change_alone(self, what: str, plan: Callable[[], Callable[[], None]], cancel: Callable[[], None]) -> None:
-        write, known = None, len(self.entries)
-        with torch.inference_mode(False), torch.no_grad():
-            try:
-                write = plan()
-                write()
-            except BaseException as error:
-                try:
-                    (write or cancel)()
-                except BaseException:
-                    self._break(what, error)
-                while write is None and len(self.entries) > known:
-                    self.entries.popitem()
-                raise
-
-    def _break(self, what: str, error: BaseException) -> None:
-        self._lifecycle.advance(
-            Status.BROKEN,
-            f"This optimizer failed during {what} with {error!r}, and is half updated. It will neither step nor "
-            "save. Build a new one, and load the last checkpoint.",
-        )
-
-    @contextlib.contextmanager
-    def changing(self, channel: Channel, what: str) -> Iterator[None]:
-        """A stretch whose failure leaves the state half changed, so that it must never be used or saved."""
-        try:
-            with channel.abort_on_error(what), torch.inference_mode(False), torch.no_grad():
-                yield
-        except BaseException as error:
-            self._break(what, error)
-            raise
-        finally:
-            with self._changed:
-                self._stream.wait_for_current()
-                self.version += 1
-                self._changed.notify_all()
-
     def snapshot(self, version: int, timeout_s: float) -> tuple[list[StateShard], SideStream]:
         """For the state server's thread."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.version >= version, timeout_s)
-            if self.version != version:
-                raise RuntimeError(f"its state has changed {self.version} times, and the asking rank's {version} times")
-            with self._stream:
-                return list(map(_for_a_peer, self.params, self.export())), self._stream
-
-
-def _for_saving(value: Any) -> Any:
-    return value.decoded(torch.bfloat16, torch.device("cpu")) if isinstance(value, CodedMoment) else value
-
-
-def _in_32_bits(value: Any) -> Any:
-    if isinstance(value, CodedMoment):
-        return value.decoded()
-    return plain(value).float() if isinstance(value, torch.Tensor) and value.dtype == torch.bfloat16 else value
-
-
-def _for_a_peer(param: ShardedParam, shard: StateShard) -> StateShard:
-    """Every rank has what the program keeps, so only one sends it. A DTensor can't be sent: the asker has its own."""
-    kept = {key: value for key, value in shard.kept.items() if param.leads and not is_dtensor(value)}
-    return StateShard(shard.sharded, shard.whole, kept)
+        with self.changes.reading(version, timeout_s) as stream:
+            return list(map(for_a_peer, self.params, self.export())), stream
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -15,9 +15,10 @@ from zerorng.comm._control.differences import all_or_none
 from zerorng.optim import _class_state
 from zerorng.optim._param_groups import Group, check_group, numbered
 from zerorng.optim._runtime import Runtime
-from zerorng.optim._state import StateShard, copy_of
+from zerorng.optim._state import copy_of
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_keys import KEPT, is_kept
+from zerorng.optim._state_shard import StateShard
 from zerorng.rng import _hooks as rng_hooks
 
 SEED, CLOCK, DATA = "rng_seed", "rng_clock", "rng_data"  # in the first group
@@ -28,7 +29,10 @@ _CURE = "Load it into an optimizer of the same class, on the same model, with th
 def gather(runtime: Runtime) -> dict[str, Any]:
     """A copy of the whole state, on the CPU. Peers answer from a thread, so they need not make this call."""
     parts, own = runtime.parts(Status.DETACHED), runtime.state
-    data, request = parts.comms.data, (parts.grads.optimizer_id, "state", own.version, parts.comms.data.timeout_s)
+    data, request = (
+        parts.comms.data,
+        (parts.grads.optimizer_id, "state", own.changes.version, parts.comms.data.timeout_s),
+    )
     states: dict[int, dict[str, Any]] = {}
     kept: dict[int, dict[str, Any]] = {}
     own_shards, extras = _class_state.export(runtime)
@@ -182,7 +186,7 @@ def install(runtime: Runtime, groups: list[Group], shards: list[StateShard]) -> 
         _class_state.finish_loading(runtime, groups)
         runtime.state.keep(shards)  # Afterwards, or the class would convert them on their owners alone.
 
-    runtime.state.change(parts.comms.data, "loading the optimizer's state", lambda: write, parts.updater.reset)
+    runtime.state.changes.make(parts.comms.data, "loading the optimizer's state", lambda: write, parts.updater.reset)
     runtime.history.forget_skips()
 
 

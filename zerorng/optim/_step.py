@@ -57,7 +57,7 @@ def take_agreed_step(
         if not scale.is_known_to_skip():
             with profiled("zerorng.update_and_gather"):
                 plan = partial(_plan_update, runtime, parts, scale)
-                runtime.state.change(parts.comms.data, Step.call, plan, parts.updater.reset)
+                runtime.state.changes.make(parts.comms.data, Step.call, plan, parts.updater.reset)
                 runtime.state.count_step(parts.grads.shards.present, scale, parts.comms.data)
     runtime.history.record(scale, parts.comms.traffic.take())
     rng_hooks.step_finished()
