@@ -128,6 +128,19 @@ def test_a_model_with_two_optimizers_and_a_loose_layer_trains_on_after_an_interr
         interrupt(target)
 
 
+def interrupt_after(seconds, work):
+    """Repeat `work` until a real SIGINT ends it. If Python drops it, as in a finalizer, another is sent."""
+    dropped, timer = [], threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    # torch's own no_grad can be left on.
+    with mock.patch("sys.unraisablehook", dropped.append), pytest.raises(KeyboardInterrupt), torch.enable_grad():
+        timer.start()
+        while not dropped:
+            work()
+        assert [each.exc_type for each in dropped] == [KeyboardInterrupt]
+        signal.raise_signal(signal.SIGINT)
+    timer.join()
+
+
 def test_real_signals_at_random_moments():
     """Wherever each lands, in zerorng, torch or this test's own code, the notebook's next cell must train."""
     draws, handler = random.Random(0), signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -135,12 +148,7 @@ def test_real_signals_at_random_moments():
         for _ in range(SIGNALS):
             setup, script = draws.choice(list(SETUPS)), draws.choice(SCRIPTS)
             run = ready(setup, script, 0)
-            timer = threading.Timer(draws.uniform(0, 0.01), os.kill, (os.getpid(), signal.SIGINT))
-            with pytest.raises(KeyboardInterrupt), torch.enable_grad():  # torch's own no_grad can be left on.
-                timer.start()
-                while True:
-                    run.play(["zero_grad", *script])
-            timer.join()
+            interrupt_after(draws.uniform(0, 0.01), partial(run.play, ["zero_grad", *script]))
             plain = Run(setup, False)
             run.play(["zero_grad", "thaw"]), plain.play(["thaw"])
             plain.turn = run.turn
