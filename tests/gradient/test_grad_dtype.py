@@ -1,4 +1,4 @@
-"""16-bit parameters whose `grad_dtype` is FP32. Plain torch then adds their gradients up in FP32, and shows them so."""
+"""16-bit parameters' `grad_dtype`: the program may set it to FP32, and zerorng's own use of it leaves no trace."""
 
 import contextlib
 import copy
@@ -123,5 +123,76 @@ def test_the_bits_are_the_same_on_any_number_of_ranks(kind, options, per_exchang
 def test_any_other_grad_dtype_is_refused(dtype, grad_dtype):
     weight = nn.Parameter(torch.ones(3, dtype=dtype))
     weight.grad_dtype = grad_dtype
-    with pytest.raises(ValueError, match=f"is {dtype} with grad_dtype={grad_dtype}. Leave grad_dtype unset"):
+    with pytest.raises(ValueError, match=f"is {dtype} with grad_dtype={grad_dtype}. Set grad_dtype to"):
         zerorng.optim.SGD([weight])
+
+
+@on_ranks(2)
+def test_ranks_with_different_settings_are_refused():
+    model = with_fp32_grads(tied(torch.bfloat16)) if rank() else tied(torch.bfloat16)
+    with pytest.raises(zerorng.RankMismatchError, match=r"grad_dtype=torch\.float32"):
+        zerorng.optim.SGD(model.parameters(), seed=0)
+
+
+def test_a_setting_after_the_build_is_told():
+    model = tied(torch.bfloat16)
+    optimizer = zerorng.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match="set its grad_dtype before you build"):
+        loss_of(with_fp32_grads(model), 0).backward()
+    optimizer.zero_grad()
+    read_and_step(model).close()
+
+
+def read_and_step(model):
+    optimizer = zerorng.optim.SGD(model.parameters())
+    loss_of(model, 0).backward()
+    optimizer.step()
+    assert all(optimizer.full_grad(param) is not None for param in model.parameters())
+    optimizer.zero_grad()
+    return optimizer
+
+
+@each_dtype
+def test_gradients_follow_a_model_that_is_converted_afterwards(dtype):
+    model = tied(dtype)
+    read_and_step(model).close()
+    for converted in (torch.float32, torch.bfloat16, torch.float64, dtype):
+        loss_of(model.to(converted), 0).backward()
+        assert {param.grad.dtype for param in model.parameters()} == {converted}
+    assert not any(map(vars, model.parameters()))
+    for param in model.parameters():
+        param.grad, param.data = None, param.data.float()
+    read_and_step(model).close()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_other_kinds_of_module_are_converted_as_before():
+    read_and_step(tied(torch.float16)).close()
+    for module in (nn.LazyLinear(3), nn.LSTM(3, 3), nn.Linear(3, 3, bias=False), torch.jit.script(nn.Linear(3, 3))):
+        assert {param.dtype for param in module.double().parameters()} == {torch.float64}
+
+
+@each_dtype
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_an_earlier_optimizer_leaves_the_programs_setting_alone(dtype, is_closed):
+    model = tied(dtype)
+    earlier = read_and_step(model)
+    with_fp32_grads(model)
+    if is_closed:
+        earlier.close()
+    read_and_step(model).close()
+    assert {param.grad_dtype for param in model.parameters()} == {torch.float32}
+
+
+@on_ranks(1, 2)
+def test_a_read_changes_no_bit_of_the_next_loop():
+    """The product's gradient is FP32 until autograd rounds it to the weight's dtype."""
+    weight = nn.Parameter(torch.ones(300, dtype=torch.bfloat16))
+    optimizer, found = zerorng.optim.SGD([weight], lr=0.0, seed=0), []
+    for _ in range(2):
+        for index in zerorng.microbatches(2):
+            (weight * batch(index, shape=(300,))).sum().backward()
+        optimizer.step()
+        found.append(optimizer.full_grad(weight))
+        optimizer.zero_grad()
+    assert torch.equal(*found)

@@ -49,6 +49,11 @@ def grad_dtype_of(tensor: torch.Tensor) -> torch.dtype:
     return (tensor.grad_dtype if _HAS_GRAD_DTYPE else None) or tensor.dtype
 
 
+def takes_any_grad(tensor: torch.Tensor) -> bool:
+    """Whether a leaf's `grad_dtype` is None."""
+    return _HAS_GRAD_DTYPE and tensor.grad_dtype is None
+
+
 def zero_gradient(tensor: torch.Tensor) -> torch.Tensor:
     """Zeros that `tensor.grad` accepts."""
     return torch.zeros_like(tensor, dtype=grad_dtype_of(tensor))

@@ -140,6 +140,12 @@ class Engine:
         self._registered.pop(grads.optimizer_id, None)
         grads.detach(reason)
 
+    def start_lap(self, lap: int) -> None:
+        """Go on to a loop's lap. Autograd must round its gradients alike on all ranks, whichever has read one."""
+        self.coordinator.start_lap(lap)
+        for grads in self.grads:
+            grads.slots.narrow()
+
     def open_shortcut(self, grads: ShardedGrads, shortcut: Shortcut, unusual: set[int]) -> None:
         """After a gradient has come the long way: let the rest of its pass's, but for the `unusual`, go the short.
 

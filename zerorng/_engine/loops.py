@@ -51,7 +51,7 @@ class Loop:
         self._lap = lap
         for engine in self.engines:
             engine.finish_failed_pass()
-            engine.coordinator.start_lap(lap)
+            engine.start_lap(lap)
 
     def accumulate(self, run: range) -> Iterator[int]:
         """Yield a lap's micro-batches, whose gradients are added up here and sent once.

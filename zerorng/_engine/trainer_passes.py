@@ -194,7 +194,7 @@ class _Scaling:
                 engine.scan(lambda _: False)  # It sends them, as the pass would have.
 
     def _start_lap(self, engine: Engine) -> None:
-        engine.coordinator.start_lap(self._lap)
+        engine.start_lap(self._lap)
         self.give_divisor(engine)
         for grads in engine.grads:
             shards = grads.shards

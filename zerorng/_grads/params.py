@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from zerorng._compat.tensors import is_dtensor, local_tensor
+from zerorng._compat.tensors import grad_dtype_of, is_dtensor, local_tensor
 from zerorng._plan.chunks import sum_dtype
 from zerorng._plan.partition import Partition, assign
 
@@ -34,7 +34,7 @@ class ShardedParam:
     start: int
     stop: int
     holds_state: bool  # This rank has a shard, or is the one that counts an empty parameter's steps.
-    has_fp32_grad: bool  # It has 16 bits, and the program has set its `grad_dtype` to FP32.
+    has_fp32_grad: bool = False  # It has 16 bits, and the program has set its `grad_dtype` to FP32.
     group_bits: int = 32  # The `state_bits` of its group.
 
     @property
@@ -99,6 +99,14 @@ class ShardedParam:
             f"now {now.dtype} {tuple(now.shape)} on {now.device}. Convert, move or resize the model first, then "
             "build the optimizer."
         )
+
+    def require_grad_dtype(self) -> None:
+        """Raise if the parameter does not take the gradient that `p.grad` shows."""
+        if (now := grad_dtype_of(self.tensor)) != self.shown_dtype and not self.change():
+            raise RuntimeError(
+                f"{self.name} has grad_dtype={now}, but the optimizer was built for {self.shown_dtype}. Set it back. "
+                "To give a 16-bit parameter FP32 gradients, set its grad_dtype before you build the optimizer."
+            )
 
     def require_unchanged(self, gradient: torch.Tensor) -> None:
         """The part of `change` that is cheap enough for every gradient."""

@@ -8,8 +8,18 @@ from typing import NamedTuple
 
 import torch
 
+from zerorng._compat.conversions import restore_grad_dtype
 from zerorng._compat.interrupts import to_the_end
-from zerorng._compat.tensors import assign_grad, detached, has_no_alias, is_held_elsewhere, set_grad_dtype, version_of
+from zerorng._compat.tensors import (
+    assign_grad,
+    detached,
+    grad_dtype_of,
+    has_no_alias,
+    is_held_elsewhere,
+    set_grad_dtype,
+    takes_any_grad,
+    version_of,
+)
 from zerorng._grads.params import ParamTable
 from zerorng._grads.placeholder import Owner, Placeholder, Source
 
@@ -70,8 +80,12 @@ class GradSlots:
             placeholder = self._made[index] = Placeholder(Source(self._owner, self._params[index]))
         if index in self._halves:
             to_the_end(self._install_wider, index, placeholder)
-        else:
+            return
+        try:
             tensor.grad = self.installed[index] = placeholder  # Both or neither, whatever interrupts.
+        except RuntimeError:
+            self._params[index].require_grad_dtype()
+            raise
 
     def _install_wider(self, index: int, placeholder: Placeholder) -> None:
         assign_grad(self._tensors[index], placeholder)
@@ -139,14 +153,14 @@ class GradSlots:
     def widen(self, index: int) -> None:
         """Let the program assign a bfloat16 parameter an FP32 gradient, until `narrow`."""
         tensor = self._tensors[index]
-        if tensor.dtype == torch.bfloat16 and tensor.is_leaf and not self._params[index].has_fp32_grad:
+        if tensor.is_leaf and tensor.dtype == grad_dtype_of(tensor) == torch.bfloat16 and not takes_any_grad(tensor):
             self._widened.add(index)
             set_grad_dtype(tensor, None)
 
     def narrow(self) -> None:
         for index in list(self._widened):
-            if (tensor := self._tensors[index]).grad is None or tensor.grad.dtype == tensor.dtype:
-                set_grad_dtype(tensor, tensor.dtype)
+            restore_grad_dtype(tensor := self._tensors[index])
+            if not takes_any_grad(tensor):
                 self._widened.discard(index)
 
     def remove(self, indices: Iterable[int]) -> list[Source]:
@@ -194,7 +208,7 @@ class GradSlots:
 
     def reclaim(self, index: int) -> None:
         tensor = self._tensors[index] = self._params[index].tensor
-        if index in self._halves:
+        if index in self._halves and grad_dtype_of(tensor) != torch.float32:
             set_grad_dtype(tensor, None)
 
     def release(self) -> None:
@@ -202,10 +216,8 @@ class GradSlots:
         self._is_released = True
         self.remove(range(len(self.installed)))
         self.narrow()
-        for param, tensor in zip(self._params, self._tensors, strict=True):
-            is_half = tensor.dtype == torch.float16 and tensor.is_leaf and not param.has_fp32_grad
-            if is_half and (tensor.grad is None or tensor.grad.dtype == tensor.dtype):
-                set_grad_dtype(tensor, tensor.dtype)
+        for index in self._halves:
+            restore_grad_dtype(self._tensors[index])
 
     def restore(self, index: int, grad: torch.Tensor) -> bool:
         """Whether `grad` is the slot's own placeholder or an alias of it, which then gives way to that."""

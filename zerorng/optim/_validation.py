@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from zerorng._compat.conversions import follow_conversion
 from zerorng._compat.tensors import grad_dtype_of, is_dtensor, local_tensor
 from zerorng._grads.params import PLACEMENTS, REPLICATED, SPLIT, TRAINABLE_DTYPES, ParamTable, ShardedParam, real_numel
 from zerorng._ops import BLOCK_NUMEL
@@ -32,6 +33,7 @@ def shard_params(
         for place, tensor in enumerate(group["params"]):
             given = group["param_names"][place] if group.get("param_names") else known.get(id(tensor))
             name = f"parameter {place} of group {number}" if given is None else f"parameter {given!r}"
+            follow_conversion(tensor)
             _check_tensor(tensor, name)
             placement = _placement(tensor, name, group.get("tensor_parallel"))
             rows.append((tensor, name, number, placement, (tensor.requires_grad, placement == SPLIT)))
@@ -84,7 +86,8 @@ def describe(params: ParamTable) -> dict[str, str]:
         frozen = "" if param.tensor.requires_grad else " frozen"
         placement = "" if param.placement == REPLICATED else f" {param.placement}"
         bits = "" if param.group_bits == 32 else f" with state_bits={param.group_bits}"
-        facts[param.name] = f"{param.dtype} {tuple(param.shape)}{frozen}{placement} on {param.device.type}{bits}"
+        dtype = f"{param.dtype} (grad_dtype=torch.float32)" if param.has_fp32_grad else param.dtype
+        facts[param.name] = f"{dtype} {tuple(param.shape)}{frozen}{placement} on {param.device.type}{bits}"
     return {"the number of parameters": str(len(params))} | facts | {"the order": digest(list(facts))}
 
 
@@ -99,8 +102,8 @@ def _check_tensor(param: torch.Tensor, name: str) -> None:
     is_usual = grad_dtype_of(param) == param.dtype or param.dtype == torch.float16 or _has_fp32_grad(param)
     if param.requires_grad and not is_usual:
         raise ValueError(
-            f"{name} is {param.dtype} with grad_dtype={grad_dtype_of(param)}. Leave grad_dtype unset, or set it to "
-            "torch.float32 on a 16-bit parameter."
+            f"{name} is {param.dtype} with grad_dtype={grad_dtype_of(param)}. Set grad_dtype to the parameter's own "
+            "dtype, or to torch.float32 if that has 16 bits."
         )
 
 
