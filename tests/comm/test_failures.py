@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import time
 
@@ -14,6 +15,7 @@ import zerorng
 from tests.ranks import on_ranks, run_ranks
 from tests.twins import Twins, loss_of, rank
 from zerorng.comm._control.registry import world_channel
+from zerorng.comm._transports import shared_memory
 
 each_transport = pytest.mark.parametrize("transport", ["shared_memory", "sockets", "process_group"])
 
@@ -45,18 +47,23 @@ def train_until_a_peer_fails(transport, victim, moment, how, timeout=3600):
     return type(caught.value), str(caught.value)
 
 
+def with_memory_in(folder, *arguments):
+    shared_memory.DIRECTORY = folder
+    return train_until_a_peer_fails(*arguments)
+
+
 @each_transport
 @pytest.mark.parametrize(
     ("victim", "moment"), [(0, "in backward"), (2, "in backward"), (1, "between steps"), (1, "in the update")]
 )
 def test_survivors_name_a_dead_peer_whatever_the_timeout(transport, victim, moment):
-    before = set(os.listdir("/dev/shm"))
-    results = run_ranks(
-        3, train_until_a_peer_fails, transport, victim, moment, signal.SIGKILL, may_die=[victim], limit_s=25
-    )
+    with tempfile.TemporaryDirectory(dir=shared_memory.DIRECTORY) as folder:  # Other programs have files there too.
+        results = run_ranks(
+            3, with_memory_in, folder, transport, victim, moment, signal.SIGKILL, may_die=[victim], limit_s=25
+        )
+        assert not os.listdir(folder)
     del results[victim]
     assert all(f"rank {victim} died" in message for _, message in results), results
-    assert not [name for name in set(os.listdir("/dev/shm")) - before if not name.startswith(("sem.", "torch_"))]
 
 
 @pytest.mark.parametrize(
