@@ -246,3 +246,12 @@ def test_what_surrounds_a_fork_and_what_it_calls_are_compiled(function):
     torch.compiler.reset()
     torch.compile(lambda x: torch.cos(function(torch.sin(x))), backend=backend)(torch.ones(8))
     assert {torch.sin, F.dropout, torch.cos} <= set(operations)
+
+
+def test_compiling_keeps_the_fork_around_a_function_that_is_not_to_be_compiled():
+    def run(function):
+        train_as()
+        return function().tolist(), draw()
+
+    noise = rng.fork("tensor")(torch.compiler.disable(lambda: torch.rand(4)))
+    assert run(torch.compile(noise, backend="eager")) == run(noise)

@@ -17,6 +17,12 @@ def outside_compiler(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def keep_wrapper(wrapper: _Function) -> _Function:
+    """Goes above `functools.wraps`, which copies a note by which torch 2.8's compiler would go round the wrapper."""
+    vars(wrapper).pop("_torchdynamo_orig_callable", None)
+    return wrapper
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Keep the compiler out of a hook and all that it calls. Unlike `outside_compiler`, it costs nothing a call."""
     check_compiler()

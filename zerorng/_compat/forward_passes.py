@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from zerorng._compat.compiler import never_compile, never_compile_frame
+from zerorng._compat.compiler import keep_wrapper, never_compile, never_compile_frame
 
 # Gets the module, or None for a compiled graph. What it returns, if anything, is called when the pass has ended.
 Enter = Callable[[torch.nn.Module | None], Callable[[], None] | None]
@@ -97,6 +97,7 @@ def _wrap_compiled_graphs() -> None:
 
 
 def _as_forward_pass(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    @keep_wrapper
     @functools.wraps(compiled, updated=() if isinstance(compiled, torch.nn.Module) else ("__dict__",))
     def run(*args: Any, **kwargs: Any) -> Any:
         leave = None if watch.enter is None else watch.enter(None)

@@ -38,6 +38,14 @@ def bare_step(optimizer: torch.optim.Optimizer) -> Callable[..., object]:
     return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
 
 
+def make_first_state(optimizer: torch.optim.Optimizer, group: dict[str, Any], param: torch.Tensor) -> None:
+    """Give a parameter with no state what its class needs for a step. torch 2.8's Adagrad makes it only when built."""
+    if isinstance(optimizer, torch.optim.Adagrad) and "sum" not in optimizer.state[param]:
+        start = optimizer.defaults["initial_accumulator_value"]
+        made = torch.optim.Adagrad([param], initial_accumulator_value=start, fused=group["fused"])
+        optimizer.state[param].update(made.state[param])
+
+
 def state_dict_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
     """An optimizer's hooks for `event`: `state_dict` or `load_state_dict`, then `_pre` or `_post`."""
     return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())

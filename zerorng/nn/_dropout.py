@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _INTEGERS = (int, torch.SymInt, numbers.Integral)
+_SEQUENCES = (tuple, list)  # torch 2.8 can't compile a union of types.
 
 
 def dropout(
@@ -70,7 +71,7 @@ def _drop_any(x: Tensor, p: float, shard: tuple[int, int, int] | None) -> Tensor
 
 
 def _check_shard(x: Tensor, shard: tuple[int, int, int]) -> None:
-    if not isinstance(shard, tuple | list) or len(shard) != 3 or not all(isinstance(n, _INTEGERS) for n in shard):
+    if not isinstance(shard, _SEQUENCES) or len(shard) != 3 or not all(isinstance(n, _INTEGERS) for n in shard):
         raise TypeError(f"shard={shard!r} is not three integers. Pass (dim, start, full_size).")
     dim, start, full_size = shard
     if not -x.ndim <= dim < x.ndim:
@@ -95,7 +96,7 @@ def _drop_distributed(x: DTensor, p: float) -> Tensor:
         if isinstance(placement, Shard):  # cut as torch.chunk cuts: the last shards may be short or empty
             length = lengths[placement.dim]
             most = -(-length // mesh.size(mesh_dim))
-            skipped = min(most * mesh.get_local_rank(mesh_dim), length)
+            skipped = min(most * mesh.get_group(mesh_dim).rank(), length)  # torch 2.8 can't compile `get_local_rank`.
             starts[placement.dim] += skipped
             lengths[placement.dim] = min(most, length - skipped)
     local = x.to_local()

@@ -4,6 +4,7 @@ import functools
 import inspect
 from typing import Any
 
+from zerorng._compat.compiler import keep_wrapper
 from zerorng._grads.lifecycle import Status
 from zerorng.optim._foreign.instance import settings_of
 from zerorng.optim._own_steps import MethodCall
@@ -19,6 +20,7 @@ def get(runtime: Runtime | None, name: str, owner: object) -> Any:
     if not inspect.ismethod(value) or value.__self__ is not updater.optimizer:
         return value
 
+    @keep_wrapper
     @functools.wraps(value)
     def method(*args: Any, **kwargs: Any) -> Any:
         runtime.lifecycle.require(Status.DETACHED)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from zerorng._compat.autograd import in_backward
-from zerorng._compat.compiler import outside_compiler
+from zerorng._compat.compiler import keep_wrapper, outside_compiler
 from zerorng.rng import _generators
 from zerorng.rng._keys import derive, encode_labels
 from zerorng.rng._run import OpenStream, Run
@@ -59,6 +59,7 @@ class fork:
                 "Put `with rng.fork(...)` around the draws inside it."
             )
 
+        @keep_wrapper
         @functools.wraps(function)
         def forked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
             with fork(self._name, *self._labels):

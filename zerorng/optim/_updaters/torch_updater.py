@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zerorng._compat.optimizers import bare_step, step_without_hooks
+from zerorng._compat.optimizers import bare_step, make_first_state, step_without_hooks
 from zerorng._grads.params import ParamTable, ShardedParam, as_real
 from zerorng.optim._param_groups import Group
 from zerorng.optim._state import Entries
@@ -81,6 +81,7 @@ class TorchUpdater:
             stand_in.data = param.typed(values).view(stand_in.shape)
             stand_in.grad = param.typed(divide(grads[param.index], divisor).mul_(clip)).view(stand_in.shape)
             own = self._optimizer.state[stand_in] = state.entry_for_class(param)
+            make_first_state(self._optimizer, groups[param.group_index], stand_in)
             if groups[param.group_index].get("fused") and isinstance(own.get("step"), torch.Tensor):
                 own["step"] = own["step"].to(param.device)
         self._due, self._operands = [bare_step(self._optimizer)], operands
