@@ -164,6 +164,6 @@ def test_torchrun_without_init(tmp_path):
         "optimizer = zerorng.optim.SGD([weight], lr=1.0, seed=1)\n"
         "(weight * (int(os.environ['RANK']) + 1)).sum().backward()\n"
         "optimizer.step()\n"
-        "os.write(1, f'{weight.item()} '.encode())\n"
+        "os.write(1, f'weight={weight.item()};'.encode())\n"
     )
-    assert run_python(*torchrun(2), script, env={"PYTHONPATH": os.getcwd()}).stdout.split() == ["-1.5"] * 2
+    assert run_python(*torchrun(2), script, env={"PYTHONPATH": os.getcwd()}).stdout.count("weight=-1.5;") == 2

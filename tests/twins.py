@@ -52,6 +52,19 @@ def assert_same_everywhere(value):
     assert gathered(value) == [value] * world()
 
 
+def with_lazy_state(optimizer):
+    """A plain optimizer whose added groups get state at their first step, which torch 2.8's Adagrad does not do."""
+
+    def make_state(*_):
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if param.grad is not None and not optimizer.state[param]:
+                optimizer.state.update(torch.optim.Adagrad([param]).state)
+
+    if type(optimizer) is torch.optim.Adagrad:
+        optimizer.register_step_pre_hook(make_state)
+    return optimizer
+
+
 class Twins:
     """`groups(model)` picks the parameters. SGD is the default, because Adam hides a gradient of the wrong scale."""
 

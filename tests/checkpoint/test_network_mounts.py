@@ -4,7 +4,9 @@ import builtins
 import contextlib
 import errno
 import os
+import pathlib
 import stat
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -45,6 +47,9 @@ class Mount:
         with contextlib.ExitStack() as stack:
             for name in REAL.keys() & set(dir(self)):
                 stack.enter_context(mock.patch.object(os, name, routed(name)))
+                if sys.version_info < (3, 11) and name in ("stat", "rename", "unlink", "rmdir", "listdir"):
+                    # Its pathlib has taken these from os at import.
+                    stack.enter_context(mock.patch.object(pathlib._normal_accessor, name, routed(name)))
             stack.enter_context(mock.patch.object(os, "replace", os.rename))
             stack.enter_context(mock.patch.object(builtins, "open", opening))
             stack.enter_context(mock.patch.object(disk, "PAUSES_S", (0,)))

@@ -12,6 +12,7 @@ from safetensors import safe_open
 import zerorng
 from tests.checkpoint.support import build, data_files, load_noting, refusal, same, snapshot, train
 from tests.ranks import run_ranks
+from tests.twins import with_lazy_state
 from zerorng._checkpoint import datafile
 from zerorng.rng._hooks import local_state
 
@@ -121,6 +122,7 @@ def _changing_run(library, name, options, path, stop, resume_at=0):
     slopes = {key: torch.randint(-8, 9, (7, *shape)) for key, shape in shapes.items()}  # Their mean is exact.
     model["thawed"].requires_grad_(False)
     optimizer = getattr(library, name)([model[key] for key in shapes if key != "added"], lr=0.1, **options)
+    with_lazy_state(optimizer)
     for step in range(stop + 1):
         if step == 2:
             model["thawed"].requires_grad_(True)

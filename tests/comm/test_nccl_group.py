@@ -28,7 +28,8 @@ def test_the_watchdog_comes_just_after_the_longest_timeout():
     channel = stand_in()
     for timeout_s in (100, 7200, 5):
         group = private_group(world_channel(timeout_s), CUDA)
-    group.set_timeout.assert_called_with(timedelta(seconds=7230))
+    setter = group.set_timeout if hasattr(group, "set_timeout") else group._get_backend(CUDA)._set_default_timeout
+    setter.assert_called_with(timedelta(seconds=7230))
     channel.endpoint.close()
     group.shutdown.assert_called_once()
 

@@ -24,7 +24,10 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-@pytest.mark.parametrize("start", ["init", "tp first", "never init", "never init, with a group"])
+TP_FIRST = pytest.param("tp first", marks=pytest.mark.skipif(torch.__version__ < "2.9", reason="torch refuses that"))
+
+
+@pytest.mark.parametrize("start", ["init", TP_FIRST, "never init", "never init, with a group"])
 @on_ranks(4)
 def test_dtensors_follow_one_process(start):
     if start == "init":

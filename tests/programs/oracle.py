@@ -7,6 +7,7 @@ import torch
 from tests.programs.model import HALVES, Model
 from tests.programs.player import MIXED, NONFINITE, RECIPES, Player, snapshot
 from tests.programs.sight import Sight
+from tests.twins import with_lazy_state
 
 ROUNDING = 5e-5  # of FP32, after some tens of operations
 HALF_ROUNDING = 2e-2  # once a value has passed through 16 bits, as it would in plain torch too
@@ -33,7 +34,7 @@ class Oracle(Player):
 
     def build(self, which):
         name, defaults = RECIPES[self.recipes[which].kind]
-        return getattr(torch.optim, name)(self.param_groups(which), **defaults)
+        return with_lazy_state(getattr(torch.optim, name)(self.param_groups(which), **defaults))
 
     def with_gradient(self, which=None):
         return {name for name in self.names(which) if self.weights[name].grad is not None}

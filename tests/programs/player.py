@@ -35,6 +35,11 @@ NONFINITE = "Nothing was changed. Lower the learning rate"
 TIMEOUT_S = float(os.environ.get("ZERORNG_PROGRAMS_TIMEOUT", "20"))
 
 
+def takes_fp32(param):
+    """False for a float16 parameter on torch 2.8, which can't be assigned a gradient of another dtype."""
+    return param.dtype != torch.float16 or hasattr(param, "grad_dtype")
+
+
 class Recipe(NamedTuple):
     """How to build an optimizer. `options` are zerorng's own keywords."""
 
@@ -114,8 +119,10 @@ class Player:
                 param.grad.mul_(factor)
             elif how == "data":
                 param.grad.data.div_(1 / factor)
-            elif how == "operator":
+            elif how == "operator" and takes_fp32(param):
                 param.grad *= factor
+            elif how == "operator":
+                param.grad.mul_(factor)
 
     def assign(self, name, seed, in_place):
         """Every rank gives the same gradient."""
@@ -123,7 +130,8 @@ class Player:
         if in_place and weight.grad is not None:
             weight.grad.copy_(gradient)
         else:
-            weight.grad = gradient.float() if name == "float16" else gradient
+            dtype = torch.float32 if takes_fp32(weight) else weight.dtype
+            weight.grad = gradient.to(dtype) if name == "float16" else gradient
 
     def set_hyperparameter(self, which, key, value):
         group = self.optimizers[which].param_groups[-1]

@@ -19,7 +19,7 @@ def through_a_file(state):
 
 
 def future():
-    now = [random.gauss(), np.random.randn(), torch.randn(1).item(), draw_all(), forked("noise"), forked("init")]
+    now = [random.gauss(0, 1), np.random.randn(), torch.randn(1).item(), draw_all(), forked("noise"), forked("init")]
     rng.advance()
     return [*now, draw_all(), forked("noise"), forked("init"), rng.current_stream()]
 
