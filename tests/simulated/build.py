@@ -42,7 +42,7 @@ def library():
 def _command():
     torch_folder = Path(torch.__file__).parent
     # conda keeps pybind11's headers in the environment's own folder.
-    headers = [torch_folder / "include", sysconfig.get_path("include"), Path(sys.prefix, "include")]
+    headers = [torch_folder / "include", sysconfig.get_path("include"), Path(sys.base_prefix, "include")]
     # The pybind11 of torch 2.8 shares types only with modules that claim the ABI of torch's own compiler.
     abi = getattr(torch._C, "_PYBIND11_BUILD_ABI", None)
     return [
