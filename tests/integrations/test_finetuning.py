@@ -46,6 +46,7 @@ def quantised(folder):
     if dist.get_rank() == 0 and not folder.exists():
         llama(64, 128).save_pretrained(folder)
     dist.barrier()
+    torch.manual_seed(0)  # An older TRL does not seed the adapter's weights.
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     return transformers.LlamaForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": "cpu"})
 

@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import math
+import os
 import pickle
 import threading
+import time
 import warnings
 
 import psutil
@@ -87,21 +89,27 @@ def test_a_second_optimizer_takes_over_with_the_gradient():
 @pytest.mark.parametrize("transport", ["shared_memory", "sockets", "process_group"])
 @on_ranks(2)
 def test_close_releases_threads_descriptors_and_memory(transport):
+    def open_files():
+        return {(entry.name, os.path.realpath(entry)) for entry in os.scandir("/proc/self/fd")}
+
     def resources():
-        process = psutil.Process()
-        shared = [each.path for each in process.memory_maps() if each.path.startswith("/dev/shm")]
-        return threading.active_count(), process.num_fds(), shared
+        """A rank also has descriptors that last only a moment, even with no optimizer. They don't count."""
+        shared = [each.path for each in psutil.Process().memory_maps() if each.path.startswith("/dev/shm")]
+        threads, files = threading.enumerate(), open_files()
+        time.sleep(0.1)
+        lasting = {(number, path) for number, path in files & open_files() if not path.endswith("/fd")}
+        return {*threads, *shared, *lasting}
 
     before, model = resources(), mlp()
     for _ in range(3):
         optimizer = zerorng.optim.AdamW(model.parameters(), transport=transport)
         loss_of(model, rank()).backward()
         optimizer.step()
-        assert optimizer.transport == transport and resources() != before
+        assert optimizer.transport == transport and resources() - before
         if rank() == 0:
             assert len(optimizer.state_dict()["state"]) == 6
         optimizer.close(), optimizer.close()
-        assert (now := resources()) == before, (now, before)
+        assert not (left := resources() - before), left
         assert model[0].weight.grad is None
     with pytest.raises(RuntimeError, match="closed"):
         optimizer.step()
