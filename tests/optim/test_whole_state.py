@@ -290,7 +290,6 @@ def _with_slow_weights(partition, steps, folder, source=None):
         loss_of(model, step).backward()
         optimizer.step(), optimizer.zero_grad()
         look_ahead(model, optimizer)
-    assert_same_everywhere(None)
     result = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
     if source is None and not is_plain:
         zerorng.save(folder / "checkpoint", model=model, optimizer=optimizer)

@@ -62,9 +62,15 @@ def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Cal
             first_seen[key] = (own, place), time.monotonic()
         return (is_inside and own > readers) or time.monotonic() > first_seen[key][1] + _BLOCKED_S
 
-    def whereabouts(version: int, readers: dict[str, int], operands: list[list[Any]]) -> tuple[str, SideStream]:
+    def has_gone_past(readers: dict[str, int]) -> bool:
         counts = [(key, own, readers[key]) for key, own in collectives_started().items() if key in readers]
-        is_past = has_left() or any(is_past_on_gloo(*c) if c[0].endswith("Gloo") else c[1] > c[2] for c in counts)
+        return has_left() or any(is_past_on_gloo(*c) if c[0].endswith("Gloo") else c[1] > c[2] for c in counts)
+
+    def held_up(readers: dict[str, int]) -> tuple[bool, SideStream]:
+        return has_gone_past(readers) or grads.comms.data.endpoint.is_waiting, grads.settled_stream
+
+    def whereabouts(version: int, readers: dict[str, int], operands: list[list[Any]]) -> tuple[str, SideStream]:
+        is_past = has_gone_past(readers)
         if grads.settled_version != version or any((text, index) not in grads.operands for text, index in operands):
             return _BUSY, grads.settled_stream
         return _PAST if is_past or not grads.is_attached else _WAITING if is_waiting() else _BUSY, grads.settled_stream
@@ -74,7 +80,12 @@ def answerers(grads: ShardedGrads, is_waiting: Callable[[], bool], has_left: Cal
         with grads.settled_stream:
             return _share(grads, Proposal.from_json(row))[1], grads.settled_stream
 
-    return {"whereabouts": whereabouts, "share": share}
+    return {"whereabouts": whereabouts, "held_up": held_up, "share": share}
+
+
+def is_held_up(grads: ShardedGrads, server: StateServer, peer: int) -> bool:
+    """Whether a peer is waiting for other ranks just now, or has left."""
+    return bool(server.fetch(grads.comms.data, peer, grads.optimizer_id, "held_up", collectives_started()))
 
 
 class LoneRead:

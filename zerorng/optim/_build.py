@@ -117,7 +117,7 @@ def build(read_groups: Callable[[], list[Group]], origin: Origin, given: dict[st
     try:
         _register(runtime, new, first_entries)
         engine.register(parts.grads)
-        parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, data.timeout_s)
+        parts.server.serve(parts.grads.optimizer_id, runtime.state.answerers(), data.timeout_s)
         replica.add(known)
         if data.size > 1:
             follow_plain_steps()
@@ -261,6 +261,7 @@ def _register(runtime: Runtime, new: ParamTable, first_entries: Entries) -> None
         parts.hooks.attach(new)
         parts.gather.extend(new)
         runtime.state.extend(new, first_entries)
+    runtime.state.hand_over()
 
 
 def _start_randomness(seed: int | None, channels: Channels) -> None:

@@ -65,6 +65,7 @@ def full_state(runtime: Runtime, tensor: torch.Tensor) -> Iterator[dict[str, Any
         in_place = {key for key, value in written.items() if value is given.get(key)}
         plan = partial(state.plan_edit, param, written, removed, in_place)
         state.changes.make(comms.data, _EXIT, plan, lambda: None)
+        state.hand_over()
 
 
 def _check(runtime: Runtime, param: ShardedParam, written: dict[str, Any], *, has_stepped: bool) -> None:

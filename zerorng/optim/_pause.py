@@ -100,6 +100,6 @@ def attach(runtime: Runtime, hooks: GradHooks) -> Parts:
     hooks.attach(params)
     share_as_before(parts.grads, old.grads, engine)
     engine.register(parts.grads)
-    parts.server.serve(parts.grads.optimizer_id, {"state": runtime.state.snapshot}, comms.data.timeout_s)
+    parts.server.serve(parts.grads.optimizer_id, runtime.state.answerers(), comms.data.timeout_s)
     parts.server.release(old.grads.optimizer_id)
     return parts

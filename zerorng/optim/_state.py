@@ -1,5 +1,6 @@
 """This rank's part of an optimizer's state."""
 
+import contextlib
 import copy
 import weakref
 from collections import defaultdict
@@ -17,12 +18,14 @@ from zerorng._grads.lifecycle import Lifecycle, Status
 from zerorng._grads.params import ParamTable, ShardedParam
 from zerorng._ops import compact
 from zerorng.comm._control.channel import Channel
+from zerorng.comm._state_server import Answerer
 from zerorng.comm._streams import SideStream
 from zerorng.optim._packing import pack
 from zerorng.optim._scale import StepScale
 from zerorng.optim._state_changes import StateChanges
 from zerorng.optim._state_codes import CodedMoment, stored
 from zerorng.optim._state_copies import CopyWatch
+from zerorng.optim._state_edits import EditCounter, Edits
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_format import Entries as Entries
 from zerorng.optim._state_keys import StateKeys
@@ -64,6 +67,7 @@ class ShardedState:
         self.masters = _ops.StateTable(0, format.device_for(device))
         self.changes = StateChanges(self.entries, device, lifecycle)
         self.copies = CopyWatch()
+        self.edits = EditCounter(self.entries, device)
         self._by_id: dict[int, ShardedParam] = {}
         self._keys = StateKeys(format)
         self._outlines = Outlines(format, self._keys, self.entries)
@@ -100,16 +104,27 @@ class ShardedState:
         self.settle()
         self._outlines.catch_up()
         self._is_shown = True
-        self._mark_slices()
+        self.hand_over()
         return self.entries
+
+    def hand_over(self) -> None:
+        """After a change, make the entries ready for a program that has seen them, and start to count its edits."""
+        if self._is_shown and (self._has_bare_slices or self.edits.version != self.changes.version):
+            with self._uncounted():
+                self._mark_slices()
+
+    def _uncounted(self) -> contextlib.AbstractContextManager[None]:
+        if not self._is_shown:
+            return contextlib.nullcontext()
+        has_peers = not self.format.everywhere and any(param.partition.ranks > 1 for param in self.params[:1])
+        return self.edits.uncounted(self.params if has_peers else (), self.changes.version)
 
     def count_step(self, present: npt.NDArray[np.bool_], scale: StepScale, channel: Channel) -> None:
         """After an update, do for the entries what the updater has left undone. Collective."""
         self.copies.check()
         if channel.size > 1:
             self._outlines.count(present, scale, channel, at_once=self._is_shown)
-        if self._is_shown:
-            self._mark_slices()
+        self.hand_over()
 
     def entry_to_update(self, param: ShardedParam) -> dict[str, Any]:
         """A held parameter's entry, with any whole tensor that the program has put under a key of the class's cut."""
@@ -159,6 +174,10 @@ class ShardedState:
     def is_cut(self, key: str, value: Any) -> bool:
         """Whether a whole value that is put under this key has to be cut into shards."""
         return self._keys.is_class_key(key) and self.format.is_sharded(key, value)
+
+    def is_left_to_holders(self, param: ShardedParam, key: Any) -> bool:
+        """Whether this is a value of the class's that this rank lacks, since it has no shard of the parameter."""
+        return not param.holds_state and self._keys.is_class_key(key) and key not in self.entries.get(param.tensor, {})
 
     def export(self) -> list[StateShard]:
         """Every parameter's shard, empty where this rank holds none.
@@ -283,18 +302,20 @@ class ShardedState:
         """Keep the state in the host's memory, for an optimizer that will not step until `move_back`."""
         self.settle()
         self._move_masters(torch.device("cpu"))
-        for entry in (self.entries.get(param.tensor, {}) for param in self.params):
-            for key, value in list(entry.items()):
-                if isinstance(value, torch.Tensor) and not value.is_cpu:
-                    entry[key] = for_saving(value).cpu()
-                    self._moved_keys.add(key)
+        with self._uncounted():
+            for entry in (self.entries.get(param.tensor, {}) for param in self.params):
+                for key, value in list(entry.items()):
+                    if isinstance(value, torch.Tensor) and not value.is_cpu:
+                        entry[key] = for_saving(value).cpu()
+                        self._moved_keys.add(key)
 
     def move_back(self, device: torch.device) -> None:
         """Undo `move_to_host`, if it was called."""
         self._move_masters(self.format.device_for(device))
-        for entry in (self.entries.get(param.tensor, {}) for param in self.params):
-            moved = {key: entry[key] for key in self._moved_keys & entry.keys()}
-            entry.update({key: value.to(device) for key, value in moved.items() if isinstance(value, torch.Tensor)})
+        with self._uncounted():
+            for entry in (self.entries.get(param.tensor, {}) for param in self.params):
+                moved = {key: entry[key] for key in self._moved_keys & entry.keys()}
+                entry.update({key: value.to(device) for key, value in moved.items() if isinstance(value, torch.Tensor)})
         self._moved_keys.clear()
 
     def _move_masters(self, device: torch.device) -> None:
@@ -311,10 +332,17 @@ class ShardedState:
         self.entries.clear()
         self.masters.drop_all(list(range(len(self.params))))
 
-    def snapshot(self, version: int, timeout_s: float) -> tuple[list[StateShard], SideStream]:
-        """For the state server's thread."""
+    def answerers(self) -> dict[str, Answerer]:
+        """What the state server's thread is to call for a peer's `state_dict()`."""
+        return {"state": self._shards_for_a_peer, "edits": self._edits_for_a_peer}
+
+    def _shards_for_a_peer(self, version: int, timeout_s: float) -> tuple[list[StateShard], SideStream]:
         with self.changes.reading(version, timeout_s) as stream:
             return list(map(for_a_peer, self.params, self.export())), stream
+
+    def _edits_for_a_peer(self, version: int, timeout_s: float) -> tuple[Edits, SideStream]:
+        with self.changes.reading(version, timeout_s) as stream:
+            return self.edits.report(version), stream
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -111,8 +111,9 @@ def _run_decoded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = with_tensors(lambda tensor: shown.get(id(tensor), tensor), (args, kwargs))
     result = func(*args, **kwargs)
     for key, moment in moments.items():
-        if version_of(shown[key]) != versions[key]:
+        if writes := version_of(shown[key]) - versions[key]:
             compact.encode_into(moment.codes, shown[key].as_subclass(torch.Tensor), moment.has_sign)
+            torch.autograd.graph.increment_version([moment] * writes)
     themselves = {id(values): moments[key] for key, values in shown.items()}
     return with_tensors(lambda t: themselves[id(t)] if id(t) in themselves else _guarded(t, [*shown.values()]), result)
 

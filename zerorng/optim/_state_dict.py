@@ -16,6 +16,7 @@ from zerorng.optim import _class_state
 from zerorng.optim._param_groups import Group, check_group, numbered
 from zerorng.optim._runtime import Runtime
 from zerorng.optim._state import copy_of
+from zerorng.optim._state_fetch import PeerShards
 from zerorng.optim._state_format import MASTER, StateFormat
 from zerorng.optim._state_keys import KEPT, is_kept
 from zerorng.optim._state_shard import StateShard
@@ -28,16 +29,11 @@ _CURE = "Load it into an optimizer of the same class, on the same model, with th
 
 def gather(runtime: Runtime) -> dict[str, Any]:
     """A copy of the whole state, on the CPU. Peers answer from a thread, so they need not make this call."""
-    parts, own = runtime.parts(Status.DETACHED), runtime.state
-    data, request = (
-        parts.comms.data,
-        (parts.grads.optimizer_id, "state", own.changes.version, parts.comms.data.timeout_s),
-    )
+    data, own = runtime.parts(Status.DETACHED).comms.data, runtime.state
     states: dict[int, dict[str, Any]] = {}
     kept: dict[int, dict[str, Any]] = {}
     own_shards, extras = _class_state.export(runtime)
-    for peer in [data.group_rank] if own.format.everywhere else range(data.size):
-        shards = own_shards if peer == data.group_rank else parts.server.fetch(data, peer, *request)
+    for peer, shards in PeerShards(runtime, own_shards).in_order():
         for param, shard in zip(own.params, shards, strict=True):
             if shard.whole or shard.sharded:
                 _fill(states.setdefault(param.index, {}), param, shard, peer)
@@ -187,6 +183,7 @@ def install(runtime: Runtime, groups: list[Group], shards: list[StateShard]) -> 
         runtime.state.keep(shards)  # Afterwards, or the class would convert them on their owners alone.
 
     runtime.state.changes.make(parts.comms.data, "loading the optimizer's state", lambda: write, parts.updater.reset)
+    runtime.state.hand_over()
     runtime.history.forget_skips()
 
 

@@ -134,7 +134,10 @@ class Outlines:
                 entry = self._entries[param.tensor]
                 entry.update(blank)
             if outline.step is not None and "step" in entry:
-                entry["step"] += steps
+                if isinstance(count := entry["step"], torch.Tensor):
+                    count.data.add_(steps)  # Through `data`, or it would be taken for an edit of the program's.
+                else:
+                    entry["step"] += steps
 
 
 def _is_empty(value: Any) -> bool:

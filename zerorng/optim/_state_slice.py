@@ -26,7 +26,7 @@ _STATISTICS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "su
 _STATISTICS |= {"quantile", "kthvalue", "topk", "histc", "count_nonzero", *_EXTREMES}
 _ELEMENTWISE = {"copy", "masked_fill", "where", "rsub", "rdiv", "invert", "and", "or", "iand", "ior"}  # with no tag
 _FLATTENINGS = {"flatten", "ravel", "view", "reshape"}
-_COPIES = {"data", "detach", "clone", "contiguous", "to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
+_COPIES = {"detach", "clone", "contiguous", "to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class StateSlice(torch.Tensor):
 
     It is an alias of an ordinary tensor, and behaves as one. Beyond that, an operand in the parameter's shape is cut
     to the slice, and a use that would mean something else for the whole tensor is told. No step ever computes on one.
+    Every write counts in its version, also one to no elements or through `data`, so that all ranks count alike.
     """
 
     origin: Origin
@@ -84,6 +85,10 @@ def plain(value: Any) -> Any:
 
 def _run(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     param = own.origin.param
+    if name == "data":
+        return StateSlice.of(own.detach(), own.origin)
+    if name == "__set__" and func.__self__.__name__ == "data":
+        torch.autograd.graph.increment_version(args[0])
     if name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_")):
         return _run_for_each(name, func, args, kwargs)
     if name in _INDEXED_READS | _INDEXED_WRITES and args[:1] and args[0] is own:
@@ -132,6 +137,8 @@ def _prepare_target(own: StateSlice, name: str, target: torch.Tensor) -> bool:
         if type(target) is not torch.Tensor or not any(target is each for each in beside):
             raise ValueError(f"{_describe(own)}, so {name}() can't apply it to a whole tensor. {CURE} {_IF_FOREIGN}")
         target.data = _cut(own, target).clone()
+    if not target.numel():
+        torch.autograd.graph.increment_version(target)
     return bool(target.numel())
 
 
@@ -145,6 +152,7 @@ def _index(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, A
         return func(own, index, *(_cut(own, value) if index is ... else value for value in args[2:]))
     is_whole_elsewhere = own.dim() == len(param.shape) and param.partition.lengths().max() == param.partition.numel
     if is_write and is_whole_elsewhere:  # The owner has the tensor in its own shape, and makes the edit.
+        torch.autograd.graph.increment_version(own)
         return own
     problem = f"{_describe(own)}, so an index does not mean what it means for the parameter. {CURE} {_IF_FOREIGN}"
     try:

@@ -150,6 +150,11 @@ class Endpoint:
         with self._changed:
             self._rounds.ignore()
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some thread is in `wait`."""
+        return bool(self._waits)
+
     def pause(self, condition: Callable[[], bool], seconds: float) -> bool:
         """Block until a message makes `condition` true, a rank fails or the time is up. Returns the condition."""
         with self._changed:

@@ -1,0 +1,192 @@
+"""`state_dict()` on one rank, while its peers' programs are before or after an edit that all ranks make."""
+
+import copy
+import time
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import zerorng
+from tests.optim import test_whole_state as idioms
+from tests.optim.test_whole_state import ADAM, KINDS, every_kind, moments
+from tests.twins import Twins, gathered, loss_of, rank, world
+from zerorng.optim import _state_fetch
+
+SHARDED = [KINDS[0], KINDS[2], KINDS[4]]
+LAG_S = 0.1
+
+
+def through_data(state, param):
+    for key in moments(state):
+        state[key].data.mul_(0.5)
+
+
+def rebind_data(state, param):
+    for key in moments(state):
+        state[key].data = state[key].data * 2
+
+
+def every_tensor(state, param):
+    for value in state.values():
+        value.mul_(2).add_(1)
+
+
+def count_in_place(state, param):
+    state["step"].add_(3)
+
+
+def count_anew(state, param):
+    state["step"] = torch.tensor(7.0)
+
+
+def own_count(state, param):
+    state["syncs"] = state.get("syncs", 0) + 1
+
+
+def clear(state, param):
+    state.clear()
+
+
+def slow_weights(state, param):
+    state.setdefault("slow", param.detach().clone()).data.mul_(0.5)
+
+
+COUNTED = [idioms.zeros, idioms.by_mask, idioms.by_rows, idioms.out_of_place, idioms.by_lists]
+COUNTED += [every_tensor, count_in_place, count_anew, own_count, clear]
+THROUGH_DATA = [through_data, rebind_data, idioms.everything]  # An owner's ordinary tensors don't count these.
+
+
+def edit_all(model, optimizer, edit):
+    for param in model.parameters():
+        edit(optimizer.state[param], param)
+
+
+def state_of(optimizer):
+    return {index: copy.deepcopy(state) for index, state in optimizer.state_dict()["state"].items() if state}
+
+
+def with_peers_behind(kind, edits):
+    for twins in every_kind([kind]):
+        for number, edit in enumerate(edits):
+            twins.train(1)
+            is_asker = rank() == number % world()
+            time.sleep(0 if is_asker else LAG_S)
+            twins.both(lambda model, optimizer, edit=edit: edit_all(model, optimizer, edit))
+            if is_asker:
+                torch.testing.assert_close(*twins.both(lambda _, optimizer: state_of(optimizer)))
+            dist.barrier()
+
+
+@pytest.mark.parametrize("kind", SHARDED, ids=str)
+def test_a_peer_that_is_behind_is_waited_for(play, kind):
+    play(3, with_peers_behind, kind, [slow_weights, *THROUGH_DATA, slow_weights, *COUNTED])
+
+
+def with_peers_ahead(kind, edits):
+    told = []
+    for twins in every_kind([kind]):
+        for edit in edits:
+            twins.train(1)
+            if rank() > 0:
+                edit_all(twins.model, twins.optimizer, edit)
+            dist.barrier()  # It stands for the asker's being slow.
+            if rank() == 0:
+                with pytest.warns(RuntimeWarning, match=r"Rank 1 has edited .* torch.distributed.barrier\(\)") as heard:
+                    twins.optimizer.state_dict()
+                told.append(len(heard))
+                edit_all(twins.model, twins.optimizer, edit)
+            edit_all(twins.plain_model, twins.plain, edit)
+    return told
+
+
+@pytest.mark.parametrize("kind", SHARDED, ids=str)
+def test_a_peer_that_is_ahead_is_told(play, kind):
+    edits = COUNTED if kind[1] else THROUGH_DATA + COUNTED
+    assert play(2, with_peers_ahead, kind, edits)[0] == [1] * len(edits)
+
+
+def slow_weights_ahead():
+    twins = Twins(name="AdamW", **ADAM)
+    twins.train(1)
+    twins.both(lambda model, optimizer: edit_all(model, optimizer, slow_weights))
+    twins.train(1)
+    if rank() == 0:
+        edit_all(twins.model, twins.optimizer, lambda state, _: state["slow"].zero_())
+    dist.barrier()
+    if rank() == 1:
+        torch.testing.assert_close(*twins.both(lambda _, optimizer: state_of(optimizer)))
+
+
+def test_whole_tensors_of_the_programs_are_the_callers_own(play):
+    play(2, slow_weights_ahead)
+
+
+def after_other_changes():
+    twins = Twins(name="AdamW", groups=lambda model: model[0].parameters(), **ADAM)
+    twins.train(1)
+    held = twins.both(lambda _, optimizer: optimizer.state)  # as a wrapper holds it
+
+    def lend():
+        with twins.optimizer.full_state(twins.model[0].weight) as state:
+            state["exp_avg"].mul_(2)
+        twins.plain.state[twins.plain_model[0].weight]["exp_avg"].mul_(2)
+
+    def add():
+        twins.both(lambda model, optimizer: optimizer.add_param_group({"params": model[2].parameters()}))
+
+    def reload():
+        twins.optimizer.load_state_dict(twins.optimizer.state_dict())
+
+    for change in (lend, add, reload):
+        change()
+        time.sleep(LAG_S * rank())
+        for state in (state for entries in held for state in entries.values()):
+            state["exp_avg"].mul_(-3)
+        torch.testing.assert_close(*twins.both(lambda _, optimizer: state_of(optimizer)))
+
+
+def test_edits_count_after_every_kind_of_change(play):
+    play(2, after_other_changes)
+
+
+def in_8_bits():
+    model = torch.nn.Sequential(torch.nn.Linear(7, 1031), torch.nn.Linear(1031, 9))
+    optimizer = zerorng.optim.AdamW(model.parameters(), state_bits=8)
+    for edit in (every_tensor, through_data, idioms.by_mask, idioms.by_lists):
+        loss_of(model, rank()).backward()
+        optimizer.step(), optimizer.zero_grad()
+        time.sleep(LAG_S * rank())
+        edit_all(model, optimizer, edit)
+        first = state_of(optimizer)
+        dist.barrier()
+        torch.testing.assert_close(first, state_of(optimizer), rtol=0, atol=0)
+    optimizer.close()
+
+
+def test_8_bit_moments_count_as_others_do(play):
+    play(2, in_8_bits)
+
+
+def edited_by_the_asker_alone(is_peer_busy):
+    twins = Twins(name="AdamW", **ADAM)
+    twins.train(1)
+    with (
+        warnings.catch_warnings(record=True) as heard,
+        mock.patch.object(_state_fetch, "_PATIENCE_S", 0.5 if is_peer_busy else 20),
+    ):
+        warnings.simplefilter("always")
+        if rank() == 0:
+            edit_all(twins.model, twins.optimizer, through_data)
+            twins.optimizer.state_dict()
+        elif is_peer_busy:
+            time.sleep(3)
+    return gathered([str(each.message) for each in heard])[0]
+
+
+def test_a_peer_that_makes_no_such_edit_is_not_waited_for_without_end(play):
+    assert play(2, edited_by_the_asker_alone, False) == [[], []]
+    ((message,), _) = play(2, edited_by_the_asker_alone, True)
+    assert "rank 1 has not done so after 0.5 s" in message
