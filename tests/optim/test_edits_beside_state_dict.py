@@ -170,23 +170,24 @@ def test_8_bit_moments_count_as_others_do(play):
     play(2, in_8_bits)
 
 
-def edited_by_the_asker_alone(is_peer_busy):
+def edited_by_the_asker_alone(done):
+    """The peer goes on into a collective, or stays busy until the file `done` is there."""
     twins = Twins(name="AdamW", **ADAM)
     twins.train(1)
-    with (
-        warnings.catch_warnings(record=True) as heard,
-        mock.patch.object(_state_fetch, "_PATIENCE_S", 0.5 if is_peer_busy else 20),
-    ):
+    with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         if rank() == 0:
             edit_all(twins.model, twins.optimizer, through_data)
-            twins.optimizer.state_dict()
-        elif is_peer_busy:
-            time.sleep(3)
+            with mock.patch.object(_state_fetch, "_PATIENCE_S", 0.5 if done else 20):
+                twins.optimizer.state_dict()
+            if done:
+                done.touch()
+        while done and not done.exists():
+            time.sleep(0.01)
     return gathered([str(each.message) for each in heard])[0]
 
 
-def test_a_peer_that_makes_no_such_edit_is_not_waited_for_without_end(play):
-    assert play(2, edited_by_the_asker_alone, False) == [[], []]
-    ((message,), _) = play(2, edited_by_the_asker_alone, True)
+def test_a_peer_that_makes_no_such_edit_is_not_waited_for_without_end(play, tmp_path):
+    assert play(2, edited_by_the_asker_alone, None) == [[], []]
+    (message,), _ = play(2, edited_by_the_asker_alone, tmp_path / "done")
     assert "rank 1 has not done so after 0.5 s" in message
