@@ -46,6 +46,10 @@ def own_count(state, param):
     state["syncs"] = state.get("syncs", 0) + 1
 
 
+def drop_a_moment(state, param):
+    state["exp_avg"] = None
+
+
 def clear(state, param):
     state.clear()
 
@@ -106,6 +110,10 @@ def with_peers_ahead(kind, edits):
 def test_a_peer_that_is_ahead_is_told(play, kind):
     edits = COUNTED if kind[1] else THROUGH_DATA + COUNTED
     assert play(2, with_peers_ahead, kind, edits)[0] == [1] * len(edits)
+
+
+def test_a_moment_that_is_set_to_none_counts(play):
+    assert play(2, with_peers_ahead, KINDS[0], [drop_a_moment])[0] == [1]
 
 
 def slow_weights_ahead():

@@ -145,6 +145,15 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of(values: list[Any]) -> list[int | None]:
+    """`version_of` for many values at once, with None for those that are no tensors."""
+    with without_subclass_functions():
+        try:
+            return [value._version if isinstance(value, torch.Tensor) else None for value in values]
+        except RuntimeError:  # An inference tensor has none.
+            return [version_of(value) if isinstance(value, torch.Tensor) else None for value in values]
+
+
 def detached(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor.detach()`, which shares the tensor's version even inside `__torch_dispatch__`."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):

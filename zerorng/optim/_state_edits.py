@@ -5,17 +5,19 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 
-from zerorng._compat.tensors import version_of, without_subclass_functions
-from zerorng._grads.params import ParamTable, ShardedParam
+from zerorng._compat.tensors import versions_of
+from zerorng._grads.params import ParamTable
 from zerorng.optim._state_format import Entries
 
 Place = tuple[int, Any]  # A parameter's index, and a key of its entry.
 Counts = dict[Place, float]
-_Trace = tuple[Any, int | None]  # A weak reference to a tensor and its version, or another value and None.
+_NO_ENTRY: dict[Any, Any] = {}
+_GONE = object()
 _REPLACED = math.inf  # Also added or deleted. Writes to a new tensor are not counted.
 
 
@@ -37,7 +39,7 @@ class EditCounter:
     def __init__(self, entries: Entries, device: torch.device) -> None:
         self._entries, self._device = entries, device
         self.version: int | None = None  # That of the state whose edits are being counted.
-        self._watched: list[tuple[ShardedParam, dict[Any, _Trace]]] = []
+        self._baseline: _Baseline | None = None
         self._carried: Counts = {}
         self._stream: torch.Stream | None = None  # The program's.
         self._marker: tuple[Counts, torch.Event] | None = None
@@ -48,12 +50,11 @@ class EditCounter:
     def uncounted(self, params: ParamTable, version: int) -> Iterator[None]:
         """A stretch in which zerorng itself replaces values. The counts then go on, or start if `version` is new."""
         with self._lock:
-            self._carried, self._watched, self.version = self.counts(version), [], version
+            self._carried, self._baseline, self.version = self.counts(version), None, version
         yield
-        with without_subclass_functions():
-            watched = [(param, _traces(self._entries.get(param.tensor, {}))) for param in params]
+        baseline = _Baseline(params, self._entries)
         with self._lock:
-            self._watched, self._marker = watched, None
+            self._baseline, self._marker = baseline, None
             if self._device.type != "cpu":
                 self._stream = torch.accelerator.current_stream(self._device)
 
@@ -67,15 +68,12 @@ class EditCounter:
 
     def counts(self, version: int) -> Counts:
         """For the places that have been edited, and no others."""
-        with self._lock, without_subclass_functions():
+        with self._lock:
             if version != self.version:
                 return {}
             counts = dict(self._carried)
-            for param, before in self._watched:
-                now = dict(self._entries.get(param.tensor, {}))
-                for key in before.keys() | now.keys():
-                    if count := _writes(*before[key], now[key]) if key in before and key in now else _REPLACED:
-                        counts[param.index, key] = counts.get((param.index, key), 0) + count
+            for place, count in self._baseline.writes() if self._baseline else ():
+                counts[place] = counts.get(place, 0) + count
             return counts
 
     def report(self, version: int) -> Edits:
@@ -89,14 +87,28 @@ class EditCounter:
             return Edits(counts, not self._marker[1].query(), self._is_gathering)
 
 
-def _traces(entry: dict[Any, Any]) -> dict[Any, _Trace]:
-    return {
-        key: (weakref.ref(value), version_of(value)) if isinstance(value, torch.Tensor) else (value, None)
-        for key, value in entry.items()
-    }
+class _Baseline:
+    """What some entries held at one time. Every step makes one, so it is flat lists, with no object for each value."""
 
+    def __init__(self, params: ParamTable, entries: Entries) -> None:
+        self._params, self._entries = params, entries
+        own = [entries.get(param.tensor, _NO_ENTRY) for param in params]
+        values = [value for entry in own for value in entry.values()]
+        self._lengths, self._keys = list(map(len, own)), list(chain.from_iterable(own))
+        self._versions = versions_of(values)
+        pairs = zip(values, self._versions, strict=True)
+        self._values = [value if version is None else weakref.ref(value) for value, version in pairs]
 
-def _writes(before: Any, version: int | None, now: Any) -> float:
-    if version is None:
-        return 0 if now is before else _REPLACED
-    return version_of(now) - version if now is not None and now is before() else _REPLACED
+    def writes(self) -> Iterator[tuple[Place, float]]:
+        """The places that have been edited since, and how often."""
+        rows = zip(self._keys, self._values, self._versions, strict=True)
+        for param, length in zip(self._params, self._lengths, strict=True):
+            entry = dict(self._entries.get(param.tensor, _NO_ENTRY))
+            for key, before, version in islice(rows, length):
+                now = entry.pop(key, _GONE)
+                is_same = now is before if version is None else now is not None and now is before()
+                if not is_same:
+                    yield (param.index, key), _REPLACED
+                elif version is not None and (count := (versions_of([now])[0] or 0) - version):
+                    yield (param.index, key), count
+            yield from (((param.index, key), _REPLACED) for key in entry)
