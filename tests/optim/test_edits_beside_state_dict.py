@@ -12,7 +12,7 @@ import torch.distributed as dist
 import zerorng
 from tests.optim import test_whole_state as idioms
 from tests.optim.test_whole_state import ADAM, KINDS, every_kind, moments
-from tests.twins import Twins, gathered, loss_of, rank, world
+from tests.twins import Twins, gathered, loss_of, mlp, rank, world
 from zerorng.optim import _state_fetch
 
 SHARDED = [KINDS[0], KINDS[2], KINDS[4]]
@@ -185,7 +185,7 @@ def edited_by_the_asker_alone(done):
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         if rank() == 0:
-            edit_all(twins.model, twins.optimizer, through_data)
+            edit_all(twins.model, twins.optimizer, every_tensor)
             with mock.patch.object(_state_fetch, "_PATIENCE_S", 0.5 if done else 20):
                 twins.optimizer.state_dict()
             if done:
@@ -196,6 +196,96 @@ def edited_by_the_asker_alone(done):
 
 
 def test_a_peer_that_makes_no_such_edit_is_not_waited_for_without_end(play, tmp_path):
-    assert play(2, edited_by_the_asker_alone, None) == [[], []]
-    (message,), _ = play(2, edited_by_the_asker_alone, tmp_path / "done")
-    assert "rank 1 has not done so after 0.5 s" in message
+    for done in (None, tmp_path / "done"):
+        (message,), _ = play(2, edited_by_the_asker_alone, done)
+        assert "rank 1 has not done so after" in message
+
+
+def right_scripts(done):
+    """The peer is busy, and so can't be seen to have finished."""
+
+    def if_not_empty(state, param):
+        if state["exp_avg"].numel():
+            state["exp_avg"].mul_(0.5)
+
+    def on_one_rank(state, param):
+        if rank() == 0:
+            state["last_norm"] = 2.0
+
+    for number, twins in enumerate(every_kind([KINDS[0], KINDS[4]])):
+        twins.train(1)
+        for edit in (through_data, if_not_empty):
+            twins.both(lambda model, optimizer, edit=edit: edit_all(model, optimizer, edit))
+        edit_all(twins.model, twins.optimizer, on_one_rank)
+        dist.barrier()
+        if rank() == 0:
+            edit_all(twins.plain_model, twins.plain, on_one_rank)
+            with mock.patch.object(_state_fetch, "_UNSEEN_S", 0.1):
+                torch.testing.assert_close(*twins.both(lambda _, optimizer: state_of(optimizer)))
+            (done / str(number)).touch()
+        while not (done / str(number)).exists():
+            time.sleep(0.01)
+
+
+def test_edits_that_ranks_count_differently_are_not_told(play, tmp_path):
+    play(2, right_scripts, tmp_path)
+
+
+def replaced_then_written():
+    twins = Twins(name="AdamW", **ADAM)
+    twins.train(1)
+    for edit in (idioms.out_of_place, every_tensor):
+        time.sleep(LAG_S * rank())
+        twins.both(lambda model, optimizer, edit=edit: edit_all(model, optimizer, edit))
+        torch.testing.assert_close(*twins.both(lambda _, optimizer: state_of(optimizer)))
+        dist.barrier()
+
+
+def test_writes_to_a_new_tensor_count(play):
+    play(2, replaced_then_written)
+
+
+def behind_a_slow_third():
+    twins, pair = Twins(name="AdamW", **ADAM), dist.new_group([1, 2])
+    twins.train(1)
+    if rank() > 0:
+        time.sleep(1.5 * (rank() - 1))
+        dist.barrier(pair)
+        time.sleep(0.3 * (2 - rank()))
+    twins.both(lambda model, optimizer: edit_all(model, optimizer, every_tensor))
+    if rank() == 0:
+        torch.testing.assert_close(*twins.both(lambda _, optimizer: state_of(optimizer)))
+    dist.barrier()
+
+
+def test_a_peer_that_waits_for_another_is_waited_for(play):
+    play(3, behind_a_slow_third)
+
+
+class Restartable(idioms.Momentum):
+    def get_lr(self):
+        return self.param_groups[0]["lr"]
+
+    def restart(self):
+        for state in self.state.values():
+            state["velocity"] = torch.zeros_like(state["velocity"])
+
+
+def with_the_classes_methods(partition, is_seen):
+    model = mlp()
+    optimizer = zerorng.ShardedOptimizer(model.parameters(), Restartable, partition=partition)
+    loss_of(model, rank()).backward()
+    optimizer.step(), optimizer.zero_grad()
+    assert not is_seen or len(optimizer.state) == 6
+    time.sleep(LAG_S * rank())
+    optimizer.restart()
+    if rank() == 0:
+        assert optimizer.get_lr() == 0.1
+        assert [bool(state["velocity"].any()) for state in state_of(optimizer).values()] == [False] * 6
+    optimizer.close()
+
+
+@pytest.mark.parametrize("partition", ["elements", "tensors"])
+def test_a_method_of_the_class_is_an_edit_only_if_it_writes(play, partition):
+    for is_seen in (False, True):
+        play(2, with_the_classes_methods, partition, is_seen)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,7 @@ class ShardedState:
         """The entries, for the program. It may keep them, so from now on every step leaves them up to date."""
         self.settle()
         self._outlines.catch_up()
+        self._has_bare_slices |= not self._is_shown
         self._is_shown = True
         self.hand_over()
         return self.entries
@@ -110,14 +111,17 @@ class ShardedState:
     def hand_over(self) -> None:
         """After a change, make the entries ready for a program that has seen them, and start to count its edits."""
         if self._is_shown and (self._has_bare_slices or self.edits.version != self.changes.version):
-            with self._uncounted():
-                self._mark_slices()
+            with self.taken_back():
+                pass
 
-    def _uncounted(self) -> contextlib.AbstractContextManager[None]:
-        if not self._is_shown:
-            return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """A stretch on this rank alone, in which the values that zerorng replaces are no edits of the program's."""
         has_peers = not self.format.everywhere and any(param.partition.ranks > 1 for param in self.params[:1])
-        return self.edits.uncounted(self.params if has_peers else (), self.changes.version)
+        with self.edits.uncounted(self.params if self._is_shown and has_peers else (), self.changes.version):
+            yield
+            if self._is_shown:
+                self._mark_slices()
 
     def count_step(self, present: npt.NDArray[np.bool_], scale: StepScale, channel: Channel) -> None:
         """After an update, do for the entries what the updater has left undone. Collective."""
@@ -175,9 +179,8 @@ class ShardedState:
         """Whether a whole value that is put under this key has to be cut into shards."""
         return self._keys.is_class_key(key) and self.format.is_sharded(key, value)
 
-    def is_left_to_holders(self, param: ShardedParam, key: Any) -> bool:
-        """Whether this is a value of the class's that this rank lacks, since it has no shard of the parameter."""
-        return not param.holds_state and self._keys.is_class_key(key) and key not in self.entries.get(param.tensor, {})
+    def is_class_key(self, key: Any) -> bool:
+        return self._keys.is_class_key(key)
 
     def export(self) -> list[StateShard]:
         """Every parameter's shard, empty where this rank holds none.
@@ -292,17 +295,20 @@ class ShardedState:
             if (shape := self.format.shape(param)) != param.shape:
                 for key, value in list(entry.items()):
                     if isinstance(value, CodedMoment):
-                        value.mark_as_slice(Origin(param, self._told, weakref.ref(self.entries)))
+                        value.mark_as_slice(self._origin(param))
                     is_slice = type(value) is torch.Tensor and value.shape == shape
                     if is_slice and key != "step" and key not in self.format.scalars and key not in kept:
-                        entry[key] = StateSlice.of(value, Origin(param, self._told, weakref.ref(self.entries)))
+                        entry[key] = StateSlice.of(value, self._origin(param))
         self._has_bare_slices = False
+
+    def _origin(self, param: ShardedParam) -> Origin:
+        return Origin(param, self._told, weakref.ref(self.entries), self.edits.through_data)
 
     def move_to_host(self) -> None:
         """Keep the state in the host's memory, for an optimizer that will not step until `move_back`."""
         self.settle()
         self._move_masters(torch.device("cpu"))
-        with self._uncounted():
+        with self.taken_back():
             for entry in (self.entries.get(param.tensor, {}) for param in self.params):
                 for key, value in list(entry.items()):
                     if isinstance(value, torch.Tensor) and not value.is_cpu:
@@ -312,7 +318,7 @@ class ShardedState:
     def move_back(self, device: torch.device) -> None:
         """Undo `move_to_host`, if it was called."""
         self._move_masters(self.format.device_for(device))
-        with self._uncounted():
+        with self.taken_back():
             for entry in (self.entries.get(param.tensor, {}) for param in self.params):
                 moved = {key: entry[key] for key in self._moved_keys & entry.keys()}
                 entry.update({key: value.to(device) for key, value in moved.items() if isinstance(value, torch.Tensor)})

@@ -36,6 +36,7 @@ class Origin:
     param: ShardedParam
     told: set[str]  # The kinds of notice that its optimizer has given.
     entries: weakref.ref[dict[torch.Tensor, Any]]  # That optimizer's state.
+    through_data: set[int]  # The parameters of whose slices the program has taken `data`.
 
 
 class StateSlice(torch.Tensor):
@@ -86,8 +87,10 @@ def plain(value: Any) -> Any:
 def _run(own: StateSlice, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     param = own.origin.param
     if name == "data":
+        own.origin.through_data.add(param.index)
         return StateSlice.of(own.detach(), own.origin)
     if name == "__set__" and func.__self__.__name__ == "data":
+        own.origin.through_data.add(param.index)
         torch.autograd.graph.increment_version(args[0])
     if name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_")):
         return _run_for_each(name, func, args, kwargs)

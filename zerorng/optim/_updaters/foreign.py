@@ -208,13 +208,14 @@ class ForeignUpdater:
         method, where = getattr(self.optimizer, name), f"{type(self.optimizer).__name__}.{name}()"
         cure = f'but under partition="{self.partition}" a rank has only its part of the state. Pass partition="none".'
         if "state" not in (names := names_in(type(self.optimizer), name)):
-            with self._lent(groups, state, {}, Others.AS_THEY_ARE):
+            with state.taken_back(), self._lent(groups, state, {}, Others.AS_THEY_ARE):
                 return method(*args, **kwargs)
         if "grad" in names and any(param.tensor.grad is not None for param in self._params):
             raise RuntimeError(f"{where} works on the gradient and the state, {cure}")
         held = [param for param in self._params if param.holds_state]
         loans = {param.tensor: Loan(self._copy_of_part(param)) for param in held}
-        with self._lent(groups, state, loans, Others.HIDDEN):
+        counted = state.edits.as_one_edit(self._params, name)
+        with state.taken_back(), self._lent(groups, state, loans, Others.HIDDEN), counted:
             result = method(*args, **kwargs)
         if not all(torch.equal(loans[param.tensor].data, self._copy_of_part(param)) for param in held):
             raise RuntimeError(f"{where} changes the weights, {cure}")
